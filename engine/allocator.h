@@ -1,0 +1,44 @@
+// One caching allocator per device: the account, the limit, and blocks kept for reuse.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <mutex>
+#include <vector>
+
+#include "engine/backend.h"
+
+namespace shoal::detail {
+
+// Blocks come in eight sizes per power of two and are never split, so a step that repeats asks the system for nothing.
+class Allocator {
+ public:
+  Allocator(Device device, Backend& backend) : device_(device), backend_(backend) {}
+
+  Backend& backend() const { return backend_; }
+  void* allocate(std::size_t bytes);
+  void release(void* block, std::size_t bytes);
+  MemoryStats stats();
+  void reset_peak();
+  void set_limit(std::size_t bytes);
+
+ private:
+  void* new_block(std::size_t block_bytes);
+  void empty_cache();
+  [[noreturn]] void out_of_memory(std::size_t bytes, bool by_limit) const;
+
+  Device device_;
+  Backend& backend_;
+  std::mutex mutex_;
+  std::array<std::vector<void*>, 512> cache_;  // by size class
+  MemoryStats stats_{};
+  std::size_t limit_ = 0;
+};
+
+// Lives for ever, so that a static tensor may outlast main.
+Allocator& allocator(Device device);
+
+// "1.5 MiB"
+std::string bytes_text(std::size_t bytes);
+
+}  // namespace shoal::detail

@@ -1,0 +1,42 @@
+// Switching recording off, and extending or checking what is recorded.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "engine/tensor.h"
+
+namespace shoal {
+
+// No graph is recorded while it lives. Per thread, and carried into replicas, stages and ranks.
+class NoGrad {
+ public:
+  [[nodiscard]] NoGrad();
+  NoGrad(const NoGrad&) = delete;
+  NoGrad& operator=(const NoGrad&) = delete;
+  ~NoGrad();
+
+ private:
+  bool previous_;
+};
+
+namespace autograd {
+
+// Returns one gradient per input (undefined for none).
+using Backward =
+    std::function<std::vector<Tensor>(const Tensor& grad, const std::vector<Tensor>& inputs, const Tensor& output)>;
+// A user's own differentiable operation. `forward` runs without recording.
+Tensor function(std::string name, const std::vector<Tensor>& inputs, std::function<Tensor()> forward,
+                Backward backward);
+
+// Keeps no activations of `body`: runs it again in the backward pass, with the same random numbers. What `body`
+// refers to must live until then; data_parallel sees to that for its replicas.
+Tensor checkpoint(std::function<Tensor(const Tensor&)> body, const Tensor& input);
+
+// Compares gradients with finite differences; an Error names the worst element. It checks the inputs that require a
+// gradient (all floating ones, if none does), and they must be float64.
+void gradcheck(std::function<Tensor(const std::vector<Tensor>&)> function, const std::vector<Tensor>& inputs);
+
+}  // namespace autograd
+}  // namespace shoal

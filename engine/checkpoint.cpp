@@ -1,0 +1,90 @@
+#include "engine/checkpoint.h"
+
+#include "engine/autograd.h"
+#include "engine/recorder.h"
+#include "engine/require.h"
+
+namespace shoal {
+namespace detail {
+namespace {
+
+void require_same_run(bool same) {
+  require(same,
+          "checkpoint: the body did other work when it ran again. It must depend only on its input, on tensors that "
+          "have not changed, and on shoal's random generator.");
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(std::function<Tensor(const Tensor&)> body, const Tensor& input)
+    : body_(std::move(body)), input_(input), input_requires_grad_(input.requires_grad()), state_(thread_state()) {}
+
+Tensor Checkpoint::run(const Tensor& input) {
+  const Scoped active(thread_state().checkpoint, this);
+  Tensor output = body_(input);
+  first_run_ = false;
+  state_.checkpoint = nullptr;
+  std::erase_if(versions_, [](const auto& entry) { return entry.first.expired(); });
+  return output;
+}
+
+std::function<Tensor()> Checkpoint::save(const Tensor& tensor) {
+  if (!first_run_) {
+    require_same_run(next_entry_ < entries_.size() && entries_[next_entry_].shape == tensor.shape());
+    const Scoped plain(thread_state().checkpoint, nullptr);
+    if (const auto holder = entries_[next_entry_++].holder.lock()) *holder = Saved(tensor);
+    return [] { return Tensor(); };  // nothing walks the second run's graph
+  }
+  auto holder = std::make_shared<Saved>();
+  entries_.push_back({tensor.shape(), holder});
+  versions_.emplace_back(impl(tensor).storage, impl(tensor).storage->version);
+  return [self = shared_from_this(), holder] {
+    const std::lock_guard lock(self->mutex_);
+    if (!self->replayed_) self->replay();
+    return **holder;
+  };
+}
+
+void Checkpoint::replay() {
+  const Span span({Activity::phase, "recompute", state_.device});
+  for (const auto& [weak, version] : versions_) {
+    const auto storage = weak.lock();
+    require(!storage || storage->version == version,
+            "checkpoint: a tensor that the body uses was changed in place after the forward pass. Call backward() "
+            "first (before optimizer.step(), say).");
+  }
+  Tensor input = (*input_).detach();
+  input.requires_grad_(input_requires_grad_);
+  ThreadState again = state_;
+  again.replaying = true;
+  again.checkpoint = this;
+  const Scoped state(thread_state(), std::move(again));
+  next_entry_ = next_result_ = 0;
+  body_(input);
+  require_same_run(next_entry_ == entries_.size());
+  replayed_ = true;
+  input_ = {};
+}
+
+Tensor Checkpoint::once(FunctionRef<Tensor()> compute) {
+  Checkpoint* self = thread_state().checkpoint;
+  if (!self) return compute();
+  if (!self->first_run_) {
+    require_same_run(self->next_result_ < self->results_.size());
+    return self->results_[self->next_result_++];
+  }
+  const Scoped outer(thread_state().checkpoint, self->state_.checkpoint);  // which may itself be in its second run
+  Tensor result = once(compute);
+  self->results_.push_back(result.detach());
+  return result;
+}
+
+}  // namespace detail
+
+Tensor autograd::checkpoint(std::function<Tensor(const Tensor&)> body, const Tensor& input) {
+  detail::require(body != nullptr, "checkpoint: the body is empty.");
+  if (!detail::thread_state().recording) return body(input);
+  return std::make_shared<detail::Checkpoint>(std::move(body), input)->run(input);
+}
+
+}  // namespace shoal

@@ -1,0 +1,189 @@
+// Building the graph, and a tensor's view of it.
+#include "engine/graph.h"
+
+#include <algorithm>
+
+#include "engine/autograd.h"
+#include "engine/checkpoint.h"
+#include "engine/copy.h"
+#include "engine/require.h"
+
+namespace shoal {
+namespace detail {
+
+Node::~Node() {
+  // Letting each node destroy its inputs would recurse as deep as the graph, so the outermost one keeps a list.
+  thread_local std::vector<Edge>* doomed = nullptr;
+  if (doomed) {
+    std::move(inputs.begin(), inputs.end(), std::back_inserter(*doomed));
+    return;
+  }
+  const Scoped outermost(doomed, &inputs);
+  while (!inputs.empty()) {
+    const Edge last = std::move(inputs.back());
+    inputs.pop_back();
+  }
+}
+
+Gradients Leaf::backward(Gradients& grads) {
+  const std::lock_guard lock(mutex);
+  if (grad.defined()) {
+    add_into(grad, grads[0]);
+    mark_changed(grad);
+  } else if (is_sole_owner(grads[0]) && has_strides(grads[0], strides)) {
+    grad = std::move(grads[0]);
+  } else {
+    grad = empty(outputs[0].shape, strides, outputs[0].dtype, outputs[0].device);
+    copy_into(grad, grads[0]);
+  }
+  return {};
+}
+
+Leaf& leaf_of(const char* op, const Tensor& tensor) {
+  TensorImpl& self = impl(tensor);
+  if (!self.edge.node) {
+    self.edge.node = std::make_shared<Leaf>();
+    self.edge.node->name = "leaf";
+  }
+  Leaf* leaf = self.edge.node->as_leaf();
+  require(leaf != nullptr, "{}: the tensor {} is the result of {}, not a leaf. Use detach() to make it one.", op,
+          self.shape, self.edge.node->name);
+  const Slot* slot = leaf->outputs.empty() ? nullptr : leaf->outputs.data();
+  if (!slot || slot->dtype != self.dtype || slot->device != self.device) {
+    leaf->outputs = {{self.shape, self.dtype, self.device}};
+    leaf->strides = dense_strides(tensor);
+  }
+  return *leaf;
+}
+
+std::uint64_t thread_number() {
+  static std::atomic<std::uint64_t> next = 0;
+  thread_local const std::uint64_t number = next++;
+  return number;
+}
+
+Saved::Saved(const Tensor& tensor, bool needed) {
+  const ThreadState& state = thread_state();
+  if (!needed || !state.recording || !tensor.defined()) return;
+  if (state.checkpoint) recompute_ = state.checkpoint->save(tensor);
+  if (recompute_) return;
+  tensor_ = tensor.detach();
+  version_ = impl(tensor).storage->version;
+}
+
+Tensor Saved::operator*() const {
+  if (recompute_) return recompute_();
+  if (tensor_.defined() && impl(tensor_).storage->version != version_) {
+    fail(
+        "backward: a tensor {} that the gradient needs was changed in place after it was used. Change a clone() of "
+        "it, or call backward() first (before optimizer.step(), say).",
+        tensor_.shape());
+  }
+  return tensor_;
+}
+
+bool should_record(std::span<const Tensor> inputs) {
+  const auto tracked = [](const Tensor& input) { return input.defined() && impl(input).requires_grad; };
+  return std::any_of(inputs.begin(), inputs.end(), tracked) && thread_state().recording;
+}
+
+void connect(const std::shared_ptr<Node>& node, std::string name, std::span<const Tensor> inputs,
+             std::span<const Tensor> outputs) {
+  ThreadState& state = thread_state();
+  node->name = std::move(name);
+  node->inputs.reserve(inputs.size());
+  for (const Tensor& input : inputs) {
+    const bool tracked = input.defined() && impl(input).requires_grad;
+    node->inputs.push_back(tracked ? impl(input).edge : Edge{});
+    if (tracked) state.clock = std::max(state.clock, impl(input).edge.node->sequence);
+  }
+  node->sequence = ++state.clock;
+  node->thread = thread_number();
+  node->threads = state.threads;
+  for (const Tensor& output : outputs) {
+    TensorImpl& self = impl(output);
+    self.requires_grad = is_floating(self.dtype);
+    if (self.requires_grad) self.edge = {node, node->outputs.size()};
+    node->outputs.push_back({self.shape, self.dtype, self.device});
+  }
+}
+
+}  // namespace detail
+
+using detail::impl;
+using detail::require;
+
+bool Tensor::requires_grad() const { return impl(*this).requires_grad; }
+
+Tensor& Tensor::requires_grad_(bool on) {
+  if (on == requires_grad()) return *this;
+  require(detail::is_floating(dtype()),
+          "requires_grad_: the tensor is {}, and only floating ones have gradients. "
+          "Convert it with to(DType::float32).",
+          dtype());
+  detail::leaf_of("requires_grad_", *this);
+  impl(*this).requires_grad = on;
+  return *this;
+}
+
+Tensor Tensor::grad() const {
+  detail::Node* node = impl(*this).edge.node.get();
+  detail::Leaf* leaf = node ? node->as_leaf() : nullptr;
+  if (!leaf) return {};
+  const std::lock_guard lock(leaf->mutex);
+  return leaf->grad;
+}
+
+void Tensor::set_grad(const Tensor& grad) const {
+  if (!grad.defined() && !this->grad().defined()) return;
+  Tensor kept = grad;
+  if (grad.defined()) {
+    require(grad.shape() == shape() && grad.dtype() == dtype() && grad.device() == device(),
+            "set_grad: the gradient is {} {} on {}, but the tensor is {} {} on {}.", grad.dtype(), grad.shape(),
+            grad.device(), dtype(), shape(), device());
+    kept = detail::is_expanded(grad) ? detail::copy_of(grad) : grad.detach();  // later passes add to it in place
+  }
+  detail::Leaf& leaf = detail::leaf_of("set_grad", *this);
+  const std::lock_guard lock(leaf.mutex);
+  leaf.grad = std::move(kept);
+}
+
+HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) const {
+  require(requires_grad(), "register_hook: the tensor {} needs no gradient, so the hook would never run.", shape());
+  require(hook != nullptr, "register_hook: the hook is empty.");
+  const detail::Edge& edge = impl(*this).edge;
+  HookHandle handle;
+  handle.node_ = edge.node;
+  handle.hook_ =
+      edge.node->hooks.emplace_back(std::make_shared<detail::Hook>(detail::Hook{edge.slot, std::move(hook)}));
+  return handle;
+}
+
+void HookHandle::remove() {
+  if (const auto node = node_.lock()) std::erase(node->hooks, hook_.lock());
+}
+
+Tensor autograd::function(std::string name, const std::vector<Tensor>& inputs, std::function<Tensor()> forward,
+                          Backward backward) {
+  require(forward && backward, "{}: autograd::function needs both a forward and a backward.", name);
+  Tensor output;
+  {
+    const NoGrad no_grad;
+    output = forward();
+  }
+  require(output.defined(), "{}: forward returned an undefined tensor.", name);
+  output = output.detach();  // it may be one of the inputs
+  std::vector<detail::Saved> saved(inputs.begin(), inputs.end());
+  auto gradient = [saved = std::move(saved), result = detail::Saved(output), backward = std::move(backward)](
+                      detail::Gradients& grads, const detail::Node& /*node*/) {
+    std::vector<Tensor> arguments;
+    arguments.reserve(saved.size());
+    for (const detail::Saved& input : saved) arguments.push_back(*input);
+    // A gradient may be shared between nodes, and users may change theirs in place.
+    return backward(detail::is_sole_owner(grads[0]) ? grads[0] : detail::copy_of(grads[0]), arguments, *result);
+  };
+  detail::record_many(std::move(name), {&output, 1}, inputs, std::move(gradient));
+  return output;
+}
+
+}  // namespace shoal

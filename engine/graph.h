@@ -1,0 +1,137 @@
+// The autograd graph: a node for each recorded op, pointing back to the nodes that made its inputs.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/tensor_impl.h"
+#include "engine/thread_state.h"
+
+namespace shoal::detail {
+
+// One gradient per tensor. An undefined one stands for zeros.
+using Gradients = std::vector<Tensor>;
+
+// What a tensor's gradient must look like.
+struct Slot {
+  Shape shape;
+  DType dtype;
+  Device device;
+};
+
+struct Hook {
+  std::size_t slot;
+  std::function<Tensor(const Tensor&)> call;
+};
+
+class Leaf;
+
+class Node {
+ public:
+  Node() = default;
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+  virtual ~Node();
+
+  // From the outputs' gradients, which it may take, to the inputs'.
+  virtual Gradients backward(Gradients& grads) = 0;
+  // Drops what backward() needs.
+  virtual void release() {}
+  virtual Leaf* as_leaf() { return nullptr; }
+  // Whether anything wants the gradient of this input.
+  bool needs(std::size_t input) const { return inputs[input].node != nullptr; }
+
+  std::string name;
+  std::vector<Edge> inputs;
+  std::vector<Slot> outputs;
+  std::vector<std::shared_ptr<Hook>> hooks;
+  std::uint64_t sequence = 0;  // above that of its inputs, and of the nodes that its task recorded earlier
+  std::uint64_t thread = 0;    // which recorded it
+  int threads = 0;             // that task's share of the CPU threads
+  bool released = false;
+};
+
+// The end of the graph for a tensor that no op made: it sums and keeps the gradient.
+class Leaf final : public Node {
+ public:
+  Gradients backward(Gradients& grads) override;
+  Leaf* as_leaf() override { return this; }
+
+  std::mutex mutex;  // passes on several threads may share a parameter
+  Tensor grad;
+  Shape strides;  // the tensor's, so that an optimizer can walk both as flat arrays
+};
+
+// The tensor's Leaf, made if need be and brought up to date with its layout; an Error that names `op` if an op made it.
+Leaf& leaf_of(const char* op, const Tensor& tensor);
+
+// A number for this thread. Threads that first ask later get higher ones.
+std::uint64_t thread_number();
+
+// A tensor kept for the backward pass. It holds the data but not the node, so the graph has no cycles.
+class Saved {
+ public:
+  Saved() = default;
+  // Keeps nothing if `tensor` is undefined, or is not `needed`, or recording is off.
+  explicit Saved(const Tensor& tensor, bool needed = true);
+  // An Error if the tensor has been changed in place since.
+  Tensor operator*() const;
+
+ private:
+  Tensor tensor_;
+  std::uint64_t version_ = 0;
+  std::function<Tensor()> recompute_;  // in place of tensor_, under a checkpoint
+};
+
+// Whether an op on these inputs is recorded. Undefined inputs are allowed.
+bool should_record(std::span<const Tensor> inputs);
+// Puts `node` between the inputs and the outputs, which must be new handles.
+void connect(const std::shared_ptr<Node>& node, std::string name, std::span<const Tensor> inputs,
+             std::span<const Tensor> outputs);
+
+// A node whose backward() is a lambda: Gradients(Gradients& grads, const Node& node).
+template <class Gradient>
+class LambdaNode final : public Node {
+ public:
+  explicit LambdaNode(Gradient gradient) : gradient_(std::move(gradient)) {}
+  Gradients backward(Gradients& grads) override { return (*gradient_)(grads, *this); }
+  void release() override {
+    if constexpr (!std::is_trivially_destructible_v<Gradient>) {  // one that holds nothing may run again
+      gradient_.reset();
+      released = true;
+    }
+  }
+
+ private:
+  std::optional<Gradient> gradient_;
+};
+
+// Records an op with several outputs. `gradient` must capture tensors only as Saved.
+template <class Gradient>
+void record_many(std::string name, std::span<const Tensor> outputs, std::span<const Tensor> inputs, Gradient gradient) {
+  if (!should_record(inputs)) return;
+  connect(std::make_shared<LambdaNode<Gradient>>(std::move(gradient)), std::move(name), inputs, outputs);
+}
+
+// Records an op with one output, and returns that. `gradient` takes (grad) or (grad, node).
+template <class Gradient>
+Tensor record(const char* name, Tensor output, std::initializer_list<Tensor> inputs, Gradient gradient) {
+  if (!should_record(inputs)) return output;
+  record_many(name, {&output, 1}, inputs, [gradient = std::move(gradient)](Gradients& grads, const Node& node) {
+    if constexpr (std::is_invocable_v<const Gradient&, const Tensor&>) {
+      return gradient(grads[0]);
+    } else {
+      return gradient(grads[0], node);
+    }
+  });
+  return output;
+}
+
+}  // namespace shoal::detail

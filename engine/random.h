@@ -1,0 +1,16 @@
+// The random generator. It is per thread; replicas, stages and ranks draw from child streams of their caller's.
+#pragma once
+
+#include <cstdint>
+
+#include "engine/tensor.h"
+
+namespace shoal {
+
+// Restarts this thread's generator. One seed gives the same draws at any thread count, on CPU and GPU.
+void manual_seed(std::uint64_t seed);
+// The generator as a small int64 tensor on cpu:0, to save with a checkpoint.
+Tensor get_rng_state();
+void set_rng_state(const Tensor& state);
+
+}  // namespace shoal

@@ -1,0 +1,31 @@
+// Shapes and dtypes as text, and a Shape's errors.
+#include "engine/shape.h"
+
+#include <ostream>
+
+#include "engine/dtype.h"
+#include "engine/require.h"
+
+namespace shoal {
+
+void Shape::too_long() const {
+  detail::fail("Shape: {} cannot take another entry: a tensor has at most {} dimensions.", *this, max_size);
+}
+
+void Shape::out_of_range(std::int64_t index) const { detail::fail("Shape: {} has no entry {}.", *this, index); }
+
+std::string detail::text(const Shape& shape) {
+  std::string entries;
+  for (const std::int64_t entry : shape) entries += (entries.empty() ? "" : ", ") + std::to_string(entry);
+  return "[" + entries + "]";
+}
+
+std::string detail::text(DType dtype) {
+  constexpr std::array names{"float32", "float64", "int64", "uint8", "boolean"};
+  return names.at(static_cast<std::size_t>(dtype));
+}
+
+std::ostream& operator<<(std::ostream& stream, const Shape& shape) { return stream << detail::text(shape); }
+std::ostream& operator<<(std::ostream& stream, DType dtype) { return stream << detail::text(dtype); }
+
+}  // namespace shoal

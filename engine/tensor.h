@@ -1,0 +1,152 @@
+// Tensor: a handle on strided data and on its place in the autograd graph.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <iosfwd>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/device.h"
+#include "engine/dtype.h"
+#include "engine/error.h"
+#include "engine/shape.h"
+
+namespace shoal {
+
+namespace detail {
+struct TensorImpl;
+struct Access;
+struct Hook;
+class Node;
+}  // namespace detail
+
+// retain_graph keeps the saved tensors, so that backward can run again.
+struct BackwardOptions {
+  bool retain_graph = false;
+};
+
+// What register_hook returns. Dropping it leaves the hook in place.
+class HookHandle {
+ public:
+  void remove();
+
+ private:
+  friend class Tensor;
+  std::weak_ptr<detail::Node> node_;
+  std::weak_ptr<detail::Hook> hook_;
+};
+
+// A handle: copies share data and gradient. Members look at data or move it; arithmetic is free functions. A
+// negative dimension counts from the end.
+class Tensor {
+ public:
+  // An undefined tensor.
+  Tensor() = default;
+  Tensor(const Tensor&) = default;
+  Tensor(Tensor&&) noexcept = default;
+  // Only for named tensors, so x[0] = y does not compile: write x[0].copy_(y).
+  Tensor& operator=(const Tensor&) & = default;
+  Tensor& operator=(Tensor&&) & noexcept = default;
+  ~Tensor() = default;
+
+  bool defined() const { return impl_ != nullptr; }
+  const Shape& shape() const&;
+  Shape shape() const&&;
+  std::int64_t size(int dim) const;
+  int dim() const;
+  std::int64_t numel() const;
+  DType dtype() const;
+  Device device() const;
+
+  // The value of a tensor with one element.
+  template <class T = double>
+  T item() const {
+    require_one_element();
+    T value{};
+    copy_to(std::span<T>(&value, 1));
+    return value;
+  }
+  // The elements in row-major order, from any device and dtype.
+  template <class T = float>
+  std::vector<T> to_vector() const {
+    if constexpr (std::same_as<T, bool>) {
+      const auto flags = detach().to(DType::boolean).to_vector<std::uint8_t>();
+      return {flags.begin(), flags.end()};
+    } else {
+      std::vector<T> values(static_cast<std::size_t>(numel()));
+      copy_to(std::span<T>(values));
+      return values;
+    }
+  }
+  // The same into a span of exactly numel() elements.
+  template <class T>
+  void copy_to(std::span<T> values) const {
+    if constexpr (detail::Element<T>) {
+      read(values.data(), values.size(), detail::dtype_of<T>);
+    } else {
+      std::vector<std::conditional_t<std::integral<T>, std::int64_t, double>> wide(values.size());
+      copy_to(std::span(wide));
+      std::transform(wide.begin(), wide.end(), values.begin(), [](auto value) { return static_cast<T>(value); });
+    }
+  }
+
+  // This tensor if it is there already, else a copy. Differentiable, as is everything down to clone().
+  Tensor to(Device device) const;
+  Tensor to(DType dtype) const;
+  // A view where the strides allow it, else a copy. One entry may be -1.
+  Tensor reshape(const Shape& shape) const;
+  Tensor flatten(int start_dim = 0, int end_dim = -1) const;
+  // Views: they share this tensor's data.
+  Tensor permute(const Shape& dims) const;
+  Tensor transpose(int dim0, int dim1) const;
+  Tensor narrow(int dim, std::int64_t start, std::int64_t length) const;
+  Tensor operator[](std::int64_t row) const;
+  Tensor squeeze(int dim) const;
+  Tensor unsqueeze(int dim) const;
+  Tensor expand(const Shape& shape) const;
+  // This tensor if it is row-major in memory, else a copy that is.
+  Tensor contiguous() const;
+  // A copy with data of its own.
+  Tensor clone() const;
+  // The same data, outside the graph.
+  Tensor detach() const;
+
+  bool requires_grad() const;
+  Tensor& requires_grad_(bool on = true);
+  // The gradient itself, not a copy; undefined until backward reaches this leaf.
+  Tensor grad() const;
+  // Replaces a leaf's gradient; an undefined one clears it.
+  void set_grad(const Tensor& grad) const;
+  // Adds this tensor's gradient to every leaf behind it. Only a tensor of one element may leave `grad` out.
+  void backward(const Tensor& grad = {}, BackwardOptions options = {}) const;
+  // Called once per pass with this tensor's whole gradient, in an order that the graph alone decides. A defined
+  // result replaces the gradient.
+  HookHandle register_hook(std::function<Tensor(const Tensor&)> hook) const;
+
+  // In place. Allowed where no gradient would be recorded; otherwise an Error that shows the out-of-place spelling.
+  // Changing a tensor that a backward pass still needs is an Error there. copy_ takes any device or dtype.
+  Tensor& copy_(const Tensor& source);
+  Tensor& fill_(Scalar value);
+  Tensor& operator+=(const Tensor& other);
+  Tensor& operator+=(Scalar other);
+  Tensor& operator-=(const Tensor& other);
+  Tensor& operator-=(Scalar other);
+  Tensor& operator*=(const Tensor& other);
+  Tensor& operator*=(Scalar other);
+  Tensor& operator/=(const Tensor& other);
+  Tensor& operator/=(Scalar other);
+
+ private:
+  friend struct detail::Access;
+  void require_one_element() const;
+  void read(void* values, std::size_t count, DType dtype) const;
+
+  std::shared_ptr<detail::TensorImpl> impl_;
+};
+// Prints as PyTorch does.
+std::ostream& operator<<(std::ostream& stream, const Tensor& tensor);
+
+}  // namespace shoal

@@ -1,0 +1,114 @@
+// What a Tensor handle points to, and how the library makes tensors and views. Nothing here records a gradient.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "engine/dispatch.h"
+#include "engine/tensor.h"
+
+namespace shoal::detail {
+
+class Allocator;
+
+// A block of one device's memory, shared by a tensor and its views.
+struct Storage {
+  Storage(Device device, std::size_t size);
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage();
+
+  Allocator& owner;
+  std::size_t bytes;
+  void* block;
+  std::atomic<std::uint64_t> version = 0;  // counts changes in place
+};
+
+// Where a tensor's elements are. Strides and the offset count elements, and are never negative.
+struct Layout {
+  std::shared_ptr<Storage> storage;
+  Shape shape, strides;
+  std::int64_t offset, numel;
+  DType dtype;
+  Device device;
+};
+
+// One output of a node of the autograd graph.
+struct Edge {
+  std::shared_ptr<Node> node{};
+  std::size_t slot = 0;
+};
+
+struct TensorImpl : Layout {
+  Edge edge{};  // where this tensor's gradient goes: to the op that made it, or to its own Leaf
+  bool requires_grad = false;
+  const TensorImpl* origin = nullptr;  // of a replica's tensor: the module's own. Only ever compared.
+};
+
+[[noreturn]] void undefined_tensor();
+
+struct Access {
+  static const std::shared_ptr<TensorImpl>& pointer(const Tensor& tensor) { return tensor.impl_; }
+  static Tensor make(Layout layout) {
+    Tensor tensor;
+    tensor.impl_ = std::make_shared<TensorImpl>(TensorImpl{std::move(layout)});
+    return tensor;
+  }
+};
+
+inline TensorImpl& impl(const Tensor& tensor) {
+  if (!tensor.defined()) undefined_tensor();
+  return *Access::pointer(tensor);
+}
+
+// The first element's address, on the tensor's device. Null for an undefined tensor.
+template <class T = std::byte>
+T* data(const Tensor& tensor) {
+  if (!tensor.defined()) return nullptr;
+  const TensorImpl& self = impl(tensor);
+  if (self.numel == 0) return nullptr;
+  auto* first =
+      static_cast<std::byte*>(self.storage->block) + static_cast<std::size_t>(self.offset) * size_of(self.dtype);
+  return static_cast<T*>(static_cast<void*>(first));
+}
+
+inline const Shape& strides(const Tensor& tensor) { return impl(tensor).strides; }
+inline std::size_t byte_size(const Tensor& tensor) {
+  return static_cast<std::size_t>(impl(tensor).numel) * size_of(impl(tensor).dtype);
+}
+// Call after changing a tensor that others may hold, so that a backward pass that saved it notices.
+inline void mark_changed(const Tensor& tensor) { ++impl(tensor).storage->version; }
+
+// The number of elements; an Error if a size is negative or the count overflows.
+std::int64_t count_elements(const Shape& shape);
+Shape row_major(const Shape& shape);
+// Strides without gaps that keep the tensor's order of dimensions in memory.
+Shape dense_strides(const Tensor& tensor);
+// Whether the tensor lies in memory as these strides say; dimensions of size 1 do not count.
+bool has_strides(const Tensor& tensor, const Shape& strides);
+inline bool is_contiguous(const Tensor& tensor) { return has_strides(tensor, row_major(impl(tensor).shape)); }
+inline bool is_dense(const Tensor& tensor) { return has_strides(tensor, dense_strides(tensor)); }
+// Whether expand() has made several elements share an address.
+bool is_expanded(const Tensor& tensor);
+// Whether this handle is the only way to reach its dense data, which may then be overwritten or kept.
+bool is_sole_owner(const Tensor& tensor);
+
+// Uninitialized tensors. `strides` must be dense.
+Tensor empty(const Shape& shape, const Shape& strides, DType dtype, Device device);
+Tensor empty(const Shape& shape, DType dtype, Device device);
+// Row-major, with another tensor's dtype and device.
+Tensor empty(const Shape& shape, const Tensor& like);
+// With the tensor's order of dimensions in memory.
+Tensor empty_like(const Tensor& tensor, DType dtype);
+Tensor empty_like(const Tensor& tensor);
+
+// Other sizes and strides on the same storage, starting `offset` elements after the tensor's first.
+Tensor view(const Tensor& tensor, const Shape& shape, const Shape& strides, std::int64_t offset = 0);
+// A dense tensor's elements in their order in memory.
+inline Tensor flat_view(const Tensor& dense) { return view(dense, {impl(dense).numel}, {1}); }
+
+// `dim` counted from the start; an Error that names `op` if a tensor of this shape has no such dimension.
+int wrap_dim(const char* op, std::int64_t dim, const Shape& shape);
+
+}  // namespace shoal::detail

@@ -1,0 +1,52 @@
+project('shoal', 'cpp',
+  version: '0.1.0',
+  meson_version: '>=1.0.1',
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=3'])
+
+cxx = meson.get_compiler('cpp')
+root = include_directories('.')
+add_project_arguments('-DSHOAL_VERSION="@0@"'.format(meson.project_version()), language: 'cpp')
+
+# None of these changes a result. They let loops with sqrt or a branch vectorize, and make int64 tensors wrap.
+core_args = cxx.get_supported_arguments('-fopenmp-simd', '-fno-math-errno', '-fno-trapping-math', '-fwrapv',
+  '-fno-semantic-interposition', '-Wno-pass-failed', '-Wno-psabi')
+
+threads_dep = dependency('threads')
+fmt_dep = dependency('fmt', include_type: 'system')
+json_dep = dependency('nlohmann_json', include_type: 'system')
+cli_dep = dependency('CLI11', include_type: 'system')
+openmp_dep = get_option('openmp') ? dependency('openmp') : dependency('', required: false)
+core_deps = [threads_dep, fmt_dep, json_dep, openmp_dep, dependency('zlib'), cxx.find_library('dl', required: false)]
+
+# Each folder adds its files to `sources`, and installs its public headers.
+sources = []
+subdir('engine')
+subdir('ops')
+subdir('nn')
+subdir('optim')
+subdir('parallel')
+install_headers('shoal.h', subdir: 'shoal')
+
+shoal_lib = shared_library('shoal', sources,
+  cpp_args: core_args,
+  link_args: cxx.get_supported_link_arguments('-Wl,-Bsymbolic-functions'),
+  dependencies: core_deps,
+  version: meson.project_version(),
+  install: true)
+shoal_dep = declare_dependency(link_with: shoal_lib, include_directories: root, dependencies: threads_dep)
+meson.override_dependency('shoal', shoal_dep)
+import('pkgconfig').generate(
+  name: 'shoal',
+  description: 'Tensors, autograd and parallel training in C++20',
+  version: meson.project_version(),
+  libraries: ['-L${libdir}', '-lshoal', '-pthread'],
+  subdirs: 'shoal')
+
+if get_option('examples') and not meson.is_subproject()
+  subdir('examples')
+  subdir('bench')
+endif
+doctest_dep = dependency('doctest', required: get_option('tests'), include_type: 'system')
+if doctest_dep.found() and not meson.is_subproject()
+  subdir('tests')
+endif
