@@ -1,0 +1,250 @@
+// Element-wise ops of two tensors, and their forms in place.
+#include "ops/math.h"
+#include "ops/op.h"
+
+namespace shoal {
+
+using namespace detail;
+
+namespace {
+
+// Two tensors brought to one dtype and shape. Casting and expanding are recorded, so their gradients undo them.
+struct Operands {
+  Operands(const Op& op, const Tensor& left, const Tensor& right, bool floating = false) {
+    op.require(right.defined(), "the second tensor is undefined.");
+    DType dtype = promote(left, right);
+    if (floating && !is_floating(dtype)) dtype = DType::float32;
+    const Shape shape = broadcast(op, left.shape(), right.shape());
+    a = left.to(dtype).expand(shape);
+    b = right.to(dtype).expand(shape);
+  }
+
+  Tensor output(DType dtype) const { return empty_like(is_expanded(a) ? b : a, dtype); }
+  Tensor apply(const Op& op, const functor::Binary& f) const {
+    Tensor out = output(a.dtype());
+    op->binary(f, out, a, b);
+    return out;
+  }
+
+  Tensor a, b;
+};
+
+// A number as a tensor that promotes `other` only if it is of a higher kind.
+Tensor beside(const Tensor& other, Scalar value) {
+  DType dtype = other.dtype();
+  if (is_floating(value.dtype()) && !is_floating(dtype)) dtype = DType::float32;
+  if (value.dtype() == DType::int64 && dtype == DType::boolean) dtype = DType::int64;
+  return filled({}, value, dtype, other.device());
+}
+
+// For ops whose result does not depend on uint8's range, where an integer beyond it must not wrap.
+Tensor widened(const Tensor& x, Scalar value) {
+  const bool beyond = value.dtype() == DType::int64 && value.as<std::int64_t>() != value.as<std::uint8_t>();
+  return x.dtype() == DType::uint8 && beyond ? x.to(DType::int64) : x;
+}
+
+Tensor with_gradients(const Op& op, const functor::Binary& f, const Operands& in) {
+  const bool needed = in.a.requires_grad() || in.b.requires_grad();
+  return op.record(
+      in.apply(op, f), {in.a, in.b},
+      [f, a = Saved(in.a, needed), b = Saved(in.b, needed)](const Tensor& grad, const Node& node) {
+        Gradients grads(2);
+        const Tensor left = *a, right = *b;
+        for (const std::size_t i : {0, 1}) {
+          if (!node.needs(i)) continue;
+          grads[i] = empty_like(i == 0 ? left : right);
+          kernels(grad.device()).binary_grad(f, i == 0 ? Side::left : Side::right, grads[i], grad, left, right);
+        }
+        return grads;
+      });
+}
+
+Tensor compare(const char* name, const functor::Comparison& f, const Tensor& a, const Tensor& b) {
+  const Op op(name, a, b);
+  const Operands in(op, a.detach(), b.detach());
+  Tensor out = in.output(DType::boolean);
+  op->compare(f, out, in.a, in.b);
+  return out;
+}
+
+void require_masks(const char* name, const Tensor& a, const Tensor& b) {
+  require(a.dtype() == DType::boolean && b.dtype() == DType::boolean,
+          "{}: it takes boolean masks, but got {}. Write mask != 0.", name,
+          a.dtype() == DType::boolean ? b.dtype() : a.dtype());
+}
+
+}  // namespace
+
+Tensor detail::floating_binary(const char* name, const functor::Binary& functor, const Tensor& a, const Tensor& b) {
+  const Op op(name, a, b);
+  return with_gradients(op, functor, Operands(op, a, b, true));
+}
+
+Tensor operator+(const Tensor& a, const Tensor& b) {
+  const Op op("add", a, b);
+  const Operands in(op, a, b);
+  if (in.a.dtype() == DType::boolean) return a | b;
+  return op.record(in.apply(op, functor::Add{}), {in.a, in.b}, [](const Tensor& grad) {
+    return Gradients{grad, grad};
+  });
+}
+
+Tensor operator-(const Tensor& a, const Tensor& b) {
+  const Op op("subtract", a, b);
+  const Operands in(op, a, b);
+  op.require(in.a.dtype() != DType::boolean,
+             "masks cannot be subtracted. Write a & ~b, or convert them with to(DType).");
+  return op.record(in.apply(op, functor::Subtract{}), {in.a, in.b}, [](const Tensor& grad, const Node& node) {
+    return Gradients{grad, node.needs(1) ? -grad : Tensor()};
+  });
+}
+
+Tensor operator*(const Tensor& a, const Tensor& b) {
+  const Op op("multiply", a, b);
+  const Operands in(op, a, b);
+  return op.record(in.apply(op, functor::Multiply{}), {in.a, in.b},
+                   [a = saved_for(in.b, in.a), b = saved_for(in.a, in.b)](const Tensor& grad, const Node& node) {
+                     return Gradients{node.needs(0) ? grad * *b : Tensor(), node.needs(1) ? grad * *a : Tensor()};
+                   });
+}
+
+Tensor operator/(const Tensor& a, const Tensor& b) {
+  const Op op("divide", a, b);
+  const Operands in(op, a, b, true);
+  if (in.b.requires_grad()) return with_gradients(op, functor::Divide{}, in);
+  return op.record(in.apply(op, functor::Divide{}), {in.a},
+                   [b = saved_for(in.a, in.b)](const Tensor& grad) { return Gradients{grad / *b}; });
+}
+
+Tensor maximum(const Tensor& a, const Tensor& b) {
+  const Op op("maximum", a, b);
+  return with_gradients(op, functor::Maximum{}, Operands(op, a, b));
+}
+
+Tensor minimum(const Tensor& a, const Tensor& b) {
+  const Op op("minimum", a, b);
+  return with_gradients(op, functor::Minimum{}, Operands(op, a, b));
+}
+
+Tensor operator==(const Tensor& a, const Tensor& b) { return compare("equal", functor::Equal{}, a, b); }
+Tensor operator!=(const Tensor& a, const Tensor& b) { return compare("not_equal", functor::NotEqual{}, a, b); }
+Tensor operator<(const Tensor& a, const Tensor& b) { return compare("less", functor::Less{}, a, b); }
+Tensor operator<=(const Tensor& a, const Tensor& b) { return compare("less_equal", functor::LessEqual{}, a, b); }
+Tensor operator>(const Tensor& a, const Tensor& b) { return compare("greater", functor::Less{}, b, a); }
+Tensor operator>=(const Tensor& a, const Tensor& b) { return compare("greater_equal", functor::LessEqual{}, b, a); }
+
+#define SHOAL_WITH_SCALAR(op, prepared)               \
+  Tensor operator op(const Tensor& x, Scalar value) { \
+    const Tensor tensor = prepared;                   \
+    return tensor op beside(tensor, value);           \
+  }                                                   \
+  Tensor operator op(Scalar value, const Tensor& x) { \
+    const Tensor tensor = prepared;                   \
+    return beside(tensor, value) op tensor;           \
+  }
+// NOLINTBEGIN(performance-unnecessary-copy-initialization)
+SHOAL_WITH_SCALAR(+, x)
+SHOAL_WITH_SCALAR(-, x)
+SHOAL_WITH_SCALAR(*, x)
+// NOLINTEND(performance-unnecessary-copy-initialization)
+SHOAL_WITH_SCALAR(/, widened(x, value))
+SHOAL_WITH_SCALAR(==, widened(x, value))
+SHOAL_WITH_SCALAR(!=, widened(x, value))
+SHOAL_WITH_SCALAR(<, widened(x, value))
+SHOAL_WITH_SCALAR(<=, widened(x, value))
+SHOAL_WITH_SCALAR(>, widened(x, value))
+SHOAL_WITH_SCALAR(>=, widened(x, value))
+#undef SHOAL_WITH_SCALAR
+
+Tensor operator-(const Tensor& x) {
+  require(x.dtype() != DType::boolean, "negate: a mask has no negative. Write ~mask.");
+  return x * -1;
+}
+
+Tensor operator&(const Tensor& a, const Tensor& b) {
+  require_masks("operator&", a, b);
+  return minimum(a, b);
+}
+
+Tensor operator|(const Tensor& a, const Tensor& b) {
+  require_masks("operator|", a, b);
+  return maximum(a, b);
+}
+
+Tensor operator~(const Tensor& mask) {
+  require_masks("operator~", mask, mask);
+  return mask == Scalar(false);
+}
+
+namespace {
+
+// Checks that `target` may be written from `source`, and returns a source that the writing cannot disturb.
+Tensor prepare_write(const Op& op, const char* instead, const Tensor& target, const Tensor& source) {
+  op.require(
+      !should_record(std::initializer_list<Tensor>{target, source}),
+      "a tensor that requires a gradient cannot take part in a change in place. Write {}, or use a NoGrad scope.",
+      instead);
+  op.require(!is_expanded(target), "the tensor {} comes from expand(), so its elements share memory. clone() it.",
+             target.shape());
+  mark_changed(target);
+  if (!source.defined()) return source;
+  op.require(broadcast(op, target.shape(), source.shape()) == target.shape(), "{} does not fit into {}. Write {}.",
+             source.shape(), target.shape(), instead);
+  const bool same_view =
+      data(source) == data(target) && source.shape() == target.shape() && strides(source) == strides(target);
+  const bool may_overlap = impl(source).storage == impl(target).storage && !same_view;
+  return may_overlap ? copy_of(source) : source;
+}
+
+Tensor& update(const char* name, const char* instead, const functor::Binary& f, Tensor& target, const Tensor& other) {
+  const Op op(name, target, other);
+  const bool divides = std::holds_alternative<functor::Divide>(f);
+  const bool fits = is_floating(target.dtype()) || (!divides && !is_floating(other.dtype()));
+  op.require(fits, "the result is float32, which a tensor of {} cannot hold. Write {}.", target.dtype(), instead);
+  op.require(target.dtype() != DType::boolean, "the tensor is a mask. Write {}, or use & and |.", instead);
+  const Tensor source = prepare_write(op, instead, target, other);
+  op->binary(f, target, target, source.to(target.dtype()).expand(target.shape()));
+  return target;
+}
+
+}  // namespace
+
+Tensor& Tensor::copy_(const Tensor& source) {
+  const Op op("copy_", *this);
+  op.require(source.defined(), "the source is undefined.");
+  const Tensor from = prepare_write(op, "x = y.clone()", *this, source);
+  copy_into(*this, from.shape() == shape() ? from : from.to(device()).expand(shape()));
+  return *this;
+}
+
+Tensor& Tensor::fill_(Scalar value) {
+  const Op op("fill_", *this);
+  prepare_write(op, "x = full(x.shape(), value)", *this, {});
+  fill(*this, value);
+  return *this;
+}
+
+Tensor& Tensor::operator+=(const Tensor& other) {
+  return update("operator+=", "x = x + y", functor::Add{}, *this, other);
+}
+Tensor& Tensor::operator-=(const Tensor& other) {
+  return update("operator-=", "x = x - y", functor::Subtract{}, *this, other);
+}
+Tensor& Tensor::operator*=(const Tensor& other) {
+  return update("operator*=", "x = x * y", functor::Multiply{}, *this, other);
+}
+Tensor& Tensor::operator/=(const Tensor& other) {
+  return update("operator/=", "x = x / y", functor::Divide{}, *this, other);
+}
+Tensor& Tensor::operator+=(Scalar other) { return *this += beside(*this, other); }
+Tensor& Tensor::operator-=(Scalar other) { return *this -= beside(*this, other); }
+Tensor& Tensor::operator*=(Scalar other) { return *this *= beside(*this, other); }
+
+Tensor& Tensor::operator/=(Scalar other) {
+  require(is_floating(dtype()),
+          "operator/=: the result is float32, which a tensor of {} cannot hold. Write x = x / {}.", dtype(),
+          other.as<double>());
+  return *this /= beside(*this, other);
+}
+
+}  // namespace shoal

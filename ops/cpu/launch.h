@@ -1,0 +1,116 @@
+// The CPU's launchers: the three kinds of loop that the kernels in ops/portable/ are written against.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+
+#include "engine/cpu/map.h"
+
+#define SHOAL_DEVICE
+#define SHOAL_BACKEND cpu
+
+// glibc has vector forms of these, but only says so under -ffast-math.
+#if defined(__x86_64__) && defined(__GLIBC__) && __GLIBC_MINOR__ >= 35 && !defined(__clang__)
+extern "C" {
+[[gnu::simd("notinbranch")]] float expf(float) noexcept;
+[[gnu::simd("notinbranch")]] float logf(float) noexcept;
+[[gnu::simd("notinbranch")]] float log1pf(float) noexcept;
+[[gnu::simd("notinbranch")]] float sinf(float) noexcept;
+[[gnu::simd("notinbranch")]] float cosf(float) noexcept;
+[[gnu::simd("notinbranch")]] float tanhf(float) noexcept;
+[[gnu::simd("notinbranch")]] float erff(float) noexcept;
+[[gnu::simd("notinbranch")]] float powf(float, float) noexcept;
+}
+#endif
+
+namespace shoal::detail::cpu::launch {
+
+// out = f(in...) for tensors of one shape and any strides, whose elements are Out and In....
+template <class Out, class... In, class F, class... Tensors>
+void map(F f, const Tensor& out, const Tensors&... in) {
+  map_on_cpu<Out, In...>(f, 1, out, in...);
+}
+
+// f(i) for every i below `count`, in any order. One call is about `cost` operations.
+template <class F>
+void each(Device /*device*/, std::int64_t count, std::int64_t cost, F f) {
+  constexpr std::int64_t block = 64;  // whole vectors, so that the thread count cannot move a loop's tail
+  parallel_for((count + block - 1) / block, cost * block, [&](std::int64_t begin, std::int64_t end) {
+    vectorized([&] {
+      const F local = f;  // its captures can now stay in registers
+      const std::int64_t last = std::min(end * block, count);
+#pragma omp simd
+      for (std::int64_t i = begin * block; i < last; ++i) local(i);
+    });
+  });
+}
+
+// The threads that share one row: here one, on a GPU many. All of them run the code between these calls, so it must not
+// write. In every each(), index i goes to the same thread.
+struct Row {
+  static constexpr std::int64_t max_fold_width = 512;
+
+  template <class F>
+  void once(F f) const {
+    f();
+  }
+
+  template <class F>
+  void each(std::int64_t count, F f) const {
+#pragma omp simd
+    for (std::int64_t i = 0; i < count; ++i) f(i);
+  }
+
+  // Combines load(i) for every i below `count`, in an order that depends on the count alone.
+  template <class T, class Load, class Combine>
+  T reduce(std::int64_t count, T identity, Load load, Combine combine) const {
+    constexpr std::int64_t width = 16;
+    T result = identity;
+    std::int64_t i = 0;
+    if (count >= width) {
+      T lanes[width];
+      std::fill_n(lanes, width, identity);
+      for (; i + width <= count; i += width)
+        each(width, [&](std::int64_t k) { lanes[k] = combine(lanes[k], load(i + k)); });
+      for (std::int64_t half = width / 2; half > 0; half /= 2) {
+        for (std::int64_t k = 0; k < half; ++k) lanes[k] = combine(lanes[k], lanes[k + half]);
+      }
+      result = lanes[0];
+    }
+    for (; i < count; ++i) result = combine(result, load(i));
+    return result;
+  }
+
+  // For each of `width` columns, combines load(i, column) for every i below `count`, and calls store(column, result).
+  template <class T, class Load, class Combine, class Store>
+  void fold(std::int64_t count, std::int64_t width, T identity, Load load, Combine combine, Store store) const {
+    T results[max_fold_width];
+    std::fill_n(results, width, identity);
+    std::int64_t i = 0;
+    for (; i + 4 <= count; i += 4) {
+      each(width, [&](std::int64_t k) {
+        const T four = combine(combine(load(i, k), load(i + 1, k)), combine(load(i + 2, k), load(i + 3, k)));
+        results[k] = combine(results[k], four);
+      });
+    }
+    for (; i < count; ++i) each(width, [&](std::int64_t k) { results[k] = combine(results[k], load(i, k)); });
+    each(width, [&](std::int64_t k) { store(k, results[k]); });
+  }
+};
+
+// f(row, Row) for every row below `count`, in any order. A row has about `length` elements.
+template <class F>
+void rows(Device /*device*/, std::int64_t count, std::int64_t length, F f) {
+  parallel_for(count, 2 * length + 8, [&](std::int64_t begin, std::int64_t end) {
+    vectorized([&] {
+      const F local = f;
+      for (std::int64_t row = begin; row < end; ++row) local(row, Row{});
+    });
+  });
+}
+
+// Into how many parts to cut work that every part must scan whole. The result must not depend on it.
+inline std::int64_t stripes() { return thread_budget(); }
+
+}  // namespace shoal::detail::cpu::launch

@@ -1,0 +1,175 @@
+// Element-wise ops as scalar functions: each is written once, for the CPU's loops and the GPU's kernels alike.
+#pragma once
+
+#include <cmath>
+#include <variant>
+
+#include "engine/dispatch.h"
+
+namespace shoal::detail::functor {
+
+// One input. gradient(grad, kept) is given the output if `keeps_output`, and otherwise the input.
+struct FromInput {
+  static constexpr bool keeps_output = false;
+};
+struct FromOutput {
+  static constexpr bool keeps_output = true;
+};
+
+// clang-format off
+#define SHOAL_SCALAR template <class T> SHOAL_ANYWHERE
+
+struct Exp : FromOutput {
+  SHOAL_SCALAR T value(T x) const { return std::exp(x); }
+  SHOAL_SCALAR T gradient(T grad, T y) const { return grad * y; }
+};
+struct Log : FromInput {
+  SHOAL_SCALAR T value(T x) const { return std::log(x); }
+  SHOAL_SCALAR T gradient(T grad, T x) const { return grad / x; }
+};
+struct Sqrt : FromOutput {
+  SHOAL_SCALAR T value(T x) const { return std::sqrt(x); }
+  SHOAL_SCALAR T gradient(T grad, T y) const { return grad / (2 * y); }
+};
+struct Sin : FromInput {
+  SHOAL_SCALAR T value(T x) const { return std::sin(x); }
+  SHOAL_SCALAR T gradient(T grad, T x) const { return grad * std::cos(x); }
+};
+struct Cos : FromInput {
+  SHOAL_SCALAR T value(T x) const { return std::cos(x); }
+  SHOAL_SCALAR T gradient(T grad, T x) const { return -grad * std::sin(x); }
+};
+struct Tanh : FromOutput {
+  SHOAL_SCALAR T value(T x) const { return std::tanh(x); }
+  SHOAL_SCALAR T gradient(T grad, T y) const { return grad * (1 - y * y); }
+};
+struct Sigmoid : FromOutput {
+  SHOAL_SCALAR T value(T x) const { return 1 / (1 + std::exp(-x)); }
+  SHOAL_SCALAR T gradient(T grad, T y) const { return grad * y * (1 - y); }
+};
+
+// Each line defines the public function `Tensor name(const Tensor&)`, which ops/math.h declares.
+#define SHOAL_UNARY_OPS(OP) \
+  OP(exp, Exp)              \
+  OP(log, Log)              \
+  OP(sqrt, Sqrt)            \
+  OP(sin, Sin)              \
+  OP(cos, Cos)              \
+  OP(tanh, Tanh)            \
+  OP(sigmoid, Sigmoid)
+
+// These take arguments or integers too, so ops/math.cpp spells their functions out.
+struct Abs : FromInput {
+  SHOAL_SCALAR T value(T x) const { return std::fabs(x); }
+  SHOAL_SCALAR T gradient(T grad, T x) const { return grad * (x > 0 ? T(1) : x < 0 ? T(-1) : T(0)); }
+};
+struct Relu : FromOutput {
+  SHOAL_SCALAR T value(T x) const { return x < 0 ? T(0) : x; }  // NaN stays NaN
+  SHOAL_SCALAR T gradient(T grad, T y) const { return y <= 0 ? T(0) : grad; }
+};
+struct LeakyRelu : FromInput {
+  double slope;
+  SHOAL_SCALAR T value(T x) const { return x > 0 ? x : x * T(slope); }
+  SHOAL_SCALAR T gradient(T grad, T x) const { return x > 0 ? grad : grad * T(slope); }
+};
+struct Gelu : FromInput {
+  SHOAL_SCALAR T below(T x) const { return T(0.5) + T(0.5) * std::erf(x * T(0.70710678118654752)); }
+  SHOAL_SCALAR T value(T x) const { return x * below(x); }
+  SHOAL_SCALAR T gradient(T grad, T x) const {
+    return grad * (below(x) + x * T(0.39894228040143268) * std::exp(T(-0.5) * x * x));
+  }
+};
+struct TanhGelu : FromInput {
+  static constexpr double scale = 0.79788456080286536, cubic = 0.044715;
+  SHOAL_SCALAR T step(T x) const { return std::tanh(T(scale) * (x + T(cubic) * x * x * x)); }
+  SHOAL_SCALAR T value(T x) const { return T(0.5) * x * (1 + step(x)); }
+  SHOAL_SCALAR T gradient(T grad, T x) const {
+    const T t = step(x);
+    return grad * T(0.5) * (1 + t + x * (1 - t * t) * T(scale) * (1 + T(3 * cubic) * x * x));
+  }
+};
+struct Square : FromInput {
+  SHOAL_SCALAR T value(T x) const { return x * x; }
+  SHOAL_SCALAR T gradient(T grad, T x) const { return grad * 2 * x; }
+};
+struct Pow : FromInput {
+  double exponent;
+  SHOAL_SCALAR T value(T x) const { return std::pow(x, T(exponent)); }
+  SHOAL_SCALAR T gradient(T grad, T x) const {
+    const T slope = T(exponent) * std::pow(x, T(exponent - 1));
+    return T(exponent) == 0 ? T(0) : grad * slope;
+  }
+};
+struct Clamp : FromInput {
+  double low, high;
+  SHOAL_SCALAR T value(T x) const {
+    const T raised = x < T(low) ? T(low) : x;
+    return raised > T(high) ? T(high) : raised;
+  }
+  SHOAL_SCALAR T gradient(T grad, T x) const { return x >= T(low) && x <= T(high) ? grad : T(0); }
+};
+
+// Two inputs. Those that are `floating` take no integers; left() and right() are the gradients of a and b.
+struct Add { SHOAL_SCALAR T value(T a, T b) const { return T(a + b); } };
+struct Subtract { SHOAL_SCALAR T value(T a, T b) const { return T(a - b); } };
+struct Multiply { SHOAL_SCALAR T value(T a, T b) const { return T(a * b); } };
+struct Equal { SHOAL_SCALAR bool value(T a, T b) const { return a == b; } };
+struct NotEqual { SHOAL_SCALAR bool value(T a, T b) const { return a != b; } };
+struct Less { SHOAL_SCALAR bool value(T a, T b) const { return a < b; } };
+struct LessEqual { SHOAL_SCALAR bool value(T a, T b) const { return a <= b; } };
+struct Maximum {
+  SHOAL_SCALAR T value(T a, T b) const { return a > b || a != a ? a : b; }
+  SHOAL_SCALAR T left(T grad, T a, T b) const { return a == b ? grad / 2 : a < b ? T(0) : grad; }
+  SHOAL_SCALAR T right(T grad, T a, T b) const { return left(grad, b, a); }
+};
+struct Minimum {
+  SHOAL_SCALAR T value(T a, T b) const { return a < b || a != a ? a : b; }
+  SHOAL_SCALAR T left(T grad, T a, T b) const { return a == b ? grad / 2 : a > b ? T(0) : grad; }
+  SHOAL_SCALAR T right(T grad, T a, T b) const { return left(grad, b, a); }
+};
+struct Divide {
+  static constexpr bool floating = true;
+  SHOAL_SCALAR T value(T a, T b) const { return a / b; }
+  SHOAL_SCALAR T left(T grad, T /*a*/, T b) const { return grad / b; }
+  SHOAL_SCALAR T right(T grad, T a, T b) const { return -grad * (a / b / b); }
+};
+struct SquaredError {
+  static constexpr bool floating = true;
+  SHOAL_SCALAR T value(T a, T b) const { return (a - b) * (a - b); }
+  SHOAL_SCALAR T left(T grad, T a, T b) const { return 2 * (a - b) * grad; }
+  SHOAL_SCALAR T right(T grad, T a, T b) const { return left(grad, b, a); }
+};
+struct SmoothL1 {
+  static constexpr bool floating = true;
+  SHOAL_SCALAR T value(T a, T b) const {
+    const T distance = std::fabs(a - b);
+    return distance < 1 ? T(0.5) * distance * distance : distance - T(0.5);
+  }
+  SHOAL_SCALAR T left(T grad, T a, T b) const { return grad * Clamp{{}, -1, 1}.value(a - b); }
+  SHOAL_SCALAR T right(T grad, T a, T b) const { return left(grad, b, a); }
+};
+struct LogisticLoss {
+  static constexpr bool floating = true;
+  SHOAL_SCALAR T value(T logit, T target) const {
+    return (1 - target) * logit + (logit < 0 ? -logit : T(0)) + std::log1p(std::exp(-std::fabs(logit)));
+  }
+  SHOAL_SCALAR T left(T grad, T logit, T target) const { return grad * (Sigmoid{}.value(logit) - target); }
+  SHOAL_SCALAR T right(T grad, T logit, T /*target*/) const { return -grad * logit; }
+};
+
+#undef SHOAL_SCALAR
+#define SHOAL_FUNCTOR(name, Functor) Functor,
+using Unary = std::variant<SHOAL_UNARY_OPS(SHOAL_FUNCTOR) Abs, Relu, LeakyRelu, Gelu, TanhGelu, Square, Pow, Clamp>;
+#undef SHOAL_FUNCTOR
+// clang-format on
+using Binary = std::variant<Add, Subtract, Multiply, Maximum, Minimum, Divide, SquaredError, SmoothL1, LogisticLoss>;
+using Comparison = std::variant<Equal, NotEqual, Less, LessEqual>;
+
+template <class F>
+concept FloatingOnly = F::floating;
+template <class F>
+concept HasGradients = requires(F f) {
+  f.left(0.0, 0.0, 0.0);
+};
+
+}  // namespace shoal::detail::functor

@@ -1,0 +1,158 @@
+#include "ops/index.h"
+
+#include <algorithm>
+
+#include "ops/create.h"
+#include "ops/math.h"
+#include "ops/op.h"
+
+namespace shoal {
+
+using namespace detail;
+
+namespace {
+
+// `message` formats a bad index and the limit.
+Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const Shape& shape, bool each,
+            const char* message) {
+  op.require(indices.dtype() == DType::int64,
+             "the indices are {}, but must be int64. Convert them with to(DType::int64).", indices.dtype());
+  const Extent extent = extent_around(x.shape(), dim);
+  const Tensor list = as_contiguous(indices);
+  if (message) op->check_indices(list, extent.length, extent.length == 0 ? INT64_MIN : 0, message);
+  const Tensor out = empty(shape, x);
+  op->pick(out, as_contiguous(x), list, extent, each);
+  return op.record(out, {x}, [list = saved_for(x, list), source = x.shape(), extent, each](const Tensor& grad) {
+    const Tensor table = empty(source, grad);
+    kernels(grad.device()).pick_grad(table, as_contiguous(grad), *list, extent, each);
+    return Gradients{table};
+  });
+}
+
+}  // namespace
+
+Tensor cat(const std::vector<Tensor>& tensors, int dim) {
+  require(!tensors.empty(), "cat: the list of tensors is empty.");
+  const Op op("cat", tensors[0]);
+  const int d = op.dim(dim, tensors[0]);
+  Tensor widest = tensors[0];
+  std::vector<std::int64_t> starts{0};
+  for (const Tensor& part : tensors) {
+    op.same_device(part);
+    op.require(part.dim() == widest.dim() && with_size(part.shape(), d, 0) == with_size(widest.shape(), d, 0),
+               "tensor {} has shape {} and tensor 0 has {}, but they may differ only in dimension {}.",
+               starts.size() - 1, part.shape(), tensors[0].shape(), dim);
+    if (promote(widest, part) != widest.dtype()) widest = part;
+    starts.push_back(starts.back() + part.size(d));
+  }
+  const Shape shape = with_size(widest.shape(), d, starts.back());
+  const bool nhwc = widest.dim() == 4 && !is_contiguous(widest) && has_strides(widest, channels_last(widest.shape()));
+  Tensor out = empty(shape, nhwc ? channels_last(shape) : row_major(shape), widest.dtype(), widest.device());
+  std::vector<Tensor> parts;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    parts.push_back(tensors[i].to(out.dtype()));
+    copy_into(out.narrow(d, starts[i], parts[i].size(d)), parts[i]);
+  }
+  record_many("cat", {&out, 1}, parts, [starts, d](Gradients& grads, const Node& /*node*/) {
+    Gradients pieces;
+    for (std::size_t i = 1; i < starts.size(); ++i)
+      pieces.push_back(grads[0].narrow(d, starts[i - 1], starts[i] - starts[i - 1]));
+    return pieces;
+  });
+  return out;
+}
+
+Tensor stack(const std::vector<Tensor>& tensors, int dim) {
+  require(!tensors.empty(), "stack: the list of tensors is empty.");
+  std::vector<Tensor> parts;
+  for (const Tensor& part : tensors) {
+    require(part.shape() == tensors[0].shape(), "stack: tensor {} has shape {}, but tensor 0 has {}.", parts.size(),
+            part.shape(), tensors[0].shape());
+    parts.push_back(part.unsqueeze(dim));
+  }
+  return cat(parts, dim);
+}
+
+std::vector<Tensor> split(const Tensor& x, std::int64_t size, int dim) {
+  const Op op("split", x);
+  const int d = op.dim(dim, x);
+  op.require(size > 0, "the size is {}, but must be at least 1.", size);
+  const Tensor whole = x.detach();
+  std::vector<Tensor> parts;
+  for (std::int64_t first = 0; first < x.size(d) || parts.empty(); first += size) {
+    parts.push_back(whole.narrow(d, first, std::min(size, x.size(d) - first)));
+  }
+  // One node for all parts: a narrow() each would fill a whole gradient each.
+  record_many("split", parts, {&x, 1}, [d](Gradients& grads, const Node& node) {
+    for (std::size_t i = 0; i < grads.size(); ++i) {
+      const Slot& slot = node.outputs[i];
+      if (!grads[i].defined()) grads[i] = filled({}, 0, slot.dtype, slot.device).expand(slot.shape);
+    }
+    return Gradients{cat(grads, d)};
+  });
+  return parts;
+}
+
+Tensor pad(const Tensor& x, const Shape& before_after, double value) {
+  const Op op("pad", x);
+  const int pairs = static_cast<int>(before_after.size() / 2);
+  op.require(before_after.size() % 2 == 0 && pairs <= x.dim(),
+             "{} must hold two amounts for each of the last dimensions of {}.", before_after, x.shape());
+  Tensor kept = x;
+  Shape shape = x.shape();
+  Shape corner = row_major(shape);  // where `kept` starts in the result
+  for (int dim = 0; dim < x.dim(); ++dim) {
+    const std::int64_t pair = x.dim() - 1 - dim;
+    const std::int64_t before = pair < pairs ? before_after[2 * pair] : 0;
+    const std::int64_t after = pair < pairs ? before_after[2 * pair + 1] : 0;
+    const std::int64_t left = x.size(dim) + std::min<std::int64_t>(before, 0) + std::min<std::int64_t>(after, 0);
+    op.require(left >= 0, "{} crops more than {} has.", before_after, x.shape());
+    if (left != x.size(dim)) kept = kept.narrow(dim, std::max<std::int64_t>(-before, 0), left);
+    shape.set(dim, x.size(dim) + before + after);
+    corner.set(dim, std::max<std::int64_t>(before, 0));
+  }
+  const auto inside = [corner, inner = kept.shape()](Tensor padded) {
+    for (int dim = 0; dim < padded.dim(); ++dim) padded = padded.narrow(dim, corner[dim], inner[dim]);
+    return padded;
+  };
+  const bool nhwc = x.dim() == 4 && !is_contiguous(x) && has_strides(x, channels_last(x.shape()));
+  const Tensor out = empty(shape, nhwc ? channels_last(shape) : row_major(shape), x.dtype(), x.device());
+  fill(out, value);
+  copy_into(inside(out), kept);
+  return op.record(out, {kept}, [inside](const Tensor& grad) { return Gradients{inside(grad)}; });
+}
+
+Tensor flip(const Tensor& x, int dim) {
+  const Op op("flip", x);
+  const int d = op.dim(dim, x);
+  return pick(op, x, d, (x.size(d) - 1) - arange(x.size(d), {.device = x.device()}), x.shape(), false, nullptr);
+}
+
+Tensor index_select(const Tensor& x, int dim, const Tensor& indices) {
+  const Op op("index_select", x, indices);
+  const int d = op.dim(dim, x);
+  op.require(indices.dim() <= 1, "the indices have shape {}, but must be 1-D. embedding() takes any shape.",
+             indices.shape());
+  return pick(op, x, d, indices, with_size(x.shape(), d, indices.numel()), false,
+              "index_select: index {} is out of range for a dimension of size {}.");
+}
+
+Tensor take_along_dim(const Tensor& x, const Tensor& indices, int dim) {
+  const Op op("take_along_dim", x, indices);
+  const int d = op.dim(dim, x);
+  op.require(indices.dim() == x.dim(), "the indices {} need as many dimensions as the tensor {}. unsqueeze() them?",
+             indices.shape(), x.shape());
+  const Shape common = broadcast(op, with_size(x.shape(), d, 1), with_size(indices.shape(), d, 1));
+  const Shape shape = with_size(common, d, indices.size(d));
+  return pick(op, x.expand(with_size(common, d, x.size(d))), d, indices.expand(shape), shape, true,
+              "take_along_dim: index {} is out of range for a dimension of size {}.");
+}
+
+Tensor embedding(const Tensor& indices, const Tensor& weight) {
+  const Op op("embedding", indices, weight);
+  op.require(weight.dim() == 2, "the weight has shape {}, but must be [count, features].", weight.shape());
+  return pick(op, weight, 0, indices, with_dim(indices.shape(), indices.dim(), weight.size(1)), false,
+              "embedding: index {} is out of range for a table of {} rows.");
+}
+
+}  // namespace shoal

@@ -1,0 +1,113 @@
+// What a kind of device computes for the ops. A kernel checks nothing and records nothing: the op has allocated the
+// outputs, which come first. All tensors are on one device, may be empty, and are row-major unless it says otherwise.
+#pragma once
+
+#include <cstdint>
+
+#include "engine/philox.h"
+#include "engine/tensor.h"
+#include "ops/functors.h"
+
+namespace shoal::detail {
+
+// A tensor seen as [outer, length, inner], where `length` is the dimension worked on.
+struct Extent {
+  std::int64_t outer, length, inner;
+};
+
+// A window that slides over an image. `groups` is for convolutions.
+struct Window {
+  std::int64_t height, width, stride_y, stride_x, pad_y, pad_x, dilation_y = 1, dilation_x = 1, groups = 1;
+};
+
+enum class Side { left, right };
+enum class Reducer { sum, max, min };
+// On [a, b); with mean a and deviation b; b with probability a, and otherwise 0.
+enum class Distribution { uniform, normal, bernoulli };
+
+struct SgdStep {
+  double lr, momentum, weight_decay;
+  bool nesterov;
+};
+struct AdamStep {
+  double step_size, beta1, beta2, eps;  // step_size is lr over the first bias correction
+  double root_correction;               // the square root of the second
+  double weight_decay, shrink;          // Adam adds to the gradient; AdamW multiplies the parameter
+};
+
+// The list is a macro so that the interface and ops/portable/, which implements all of it, cannot drift apart.
+// clang-format off
+#define SHOAL_KERNELS(KERNEL)                                                                                          \
+  /* Element-wise, on one shape with any strides. The output may be one of the inputs. */                              \
+  KERNEL(unary(const functor::Unary& op, In out, In x))                                                                \
+  KERNEL(unary_grad(const functor::Unary& op, In out, In grad, In kept))                                               \
+  KERNEL(binary(const functor::Binary& op, In out, In a, In b))                                                        \
+  KERNEL(binary_grad(const functor::Binary& op, Side side, In out, In grad, In a, In b))                               \
+  KERNEL(compare(const functor::Comparison& op, In out, In a, In b))                                                   \
+  KERNEL(where(In out, In mask, In yes, In no))                                                                        \
+  /* On floating or int64 tensors. A floating sum is divided by `divisor`. */                                          \
+  KERNEL(reduce(Reducer reducer, In out, In x, Extent extent, double divisor))                                         \
+  KERNEL(argmax(In out, In x, Extent extent))                                                                          \
+  /* Over the last dimension. cross_entropy's `stats` is [rows, 2]: the maximum, and the sum of exponentials. */       \
+  KERNEL(softmax(In out, In x, bool log))                                                                              \
+  KERNEL(softmax_grad(In out, In grad, In y, bool log))                                                                \
+  KERNEL(cross_entropy(In losses, In stats, In logits, In classes, std::int64_t ignored))                              \
+  KERNEL(cross_entropy_grad(In out, In grad, In stats, In logits, In classes, std::int64_t ignored))                   \
+  /* x is [rows, C]; `stats` is [rows, 2]: the mean, and one over the deviation. */                                    \
+  KERNEL(layer_norm(In out, In stats, In x, In weight, In bias, double eps))                                           \
+  KERNEL(layer_norm_grad(In out, In grad, In stats, In x, In weight))                                                  \
+  KERNEL(layer_norm_weight_grad(In out, In grad, In stats, In x))                                                      \
+  /* x is [rows, C]. `moments` has one float64 row per peer: C means, C sums of squared deviations, the count. */      \
+  /* `stats` is C means, C of one over the deviation, the count. The running pair may be undefined. */                 \
+  /* `sums` is float64: C sums of grad, C of grad * normalized x, a zero; undefined where the stats are constants. */  \
+  KERNEL(moments(In moments, In x))                                                                                    \
+  KERNEL(join_moments(In stats, In running_mean, In running_var, In moments, double momentum, double eps))             \
+  KERNEL(batch_norm(In out, In stats, In x, In weight, In bias))                                                       \
+  KERNEL(batch_norm_sums(In sums, In grad, In stats, In x))                                                            \
+  KERNEL(batch_norm_grad(In out, In grad, In stats, In x, In weight, In sums))                                         \
+  /* `extent` is the table's; `indices` is 1-D, or if `each` has the picked tensor's shape. Bad indices are skipped. */\
+  KERNEL(pick(In picked, In table, In indices, Extent extent, bool each))                                              \
+  KERNEL(pick_grad(In table, In picked, In indices, Extent extent, bool each))                                         \
+  KERNEL(arange(In out))                                                                                               \
+  /* `out` is dense. Each uses at most as many of the generator's blocks as `out` has elements, and two more. */       \
+  KERNEL(random(In out, Generator generator, Distribution distribution, double a, double b))                           \
+  KERNEL(random_integers(In out, Generator generator, std::int64_t low, std::int64_t high))                            \
+  /* `weights` is a float64 [rows, n] that it overwrites. A row that is no distribution gives -1. */                   \
+  KERNEL(multinomial(In out, In weights, Generator generator))                                                         \
+  /* [M, K] by [K, N], or a batch of each. A matrix of a or b is row-major or column-major, maybe with gaps; the */    \
+  /* batch stride is anything; no size is 0. `bias` is [N] or undefined. float32, float64 or int64. */                 \
+  KERNEL(matmul(In out, In a, In b, In bias))                                                                          \
+  /* Images have NCHW shapes, lie in memory as NHWC and are not empty. `bias` may be undefined. */                     \
+  KERNEL(conv2d(In out, In x, In weight, In bias, const Window& window))                                               \
+  KERNEL(conv2d_input_grad(In out, In grad, In weight, const Window& window))                                          \
+  KERNEL(conv2d_weight_grad(In out, In grad, In x, const Window& window))                                              \
+  /* `places` (uint8 or int64) is where in its window each maximum was; max_pool2d may be given none. */               \
+  KERNEL(max_pool2d(In out, In places, In x, const Window& window))                                                    \
+  KERNEL(max_pool2d_grad(In out, In grad, In places, const Window& window))                                            \
+  KERNEL(avg_pool2d(In out, In x, const Window& window))                                                               \
+  KERNEL(avg_pool2d_grad(In out, In grad, const Window& window))                                                       \
+  /* Dense tensors with the same strides. `velocity` is undefined without momentum. */                                 \
+  KERNEL(sgd(In parameter, In velocity, In grad, const SgdStep& step))                                                 \
+  KERNEL(adam(In parameter, In average, In square_average, In grad, const AdamStep& step))
+// clang-format on
+
+class Kernels {
+ public:
+  using In = const Tensor&;
+  virtual ~Kernels() = default;
+
+#define SHOAL_DECLARE(signature) virtual void signature const = 0;
+  SHOAL_KERNELS(SHOAL_DECLARE)
+#undef SHOAL_DECLARE
+
+  // An Error if an int64 index other than `ignored` is outside [0, limit). `message` is a literal that formats the
+  // index and the limit. A device that runs ahead of the host throws at the next wait instead.
+  virtual void check_indices(In indices, std::int64_t limit, std::int64_t ignored, const char* message) const = 0;
+};
+
+const Kernels& kernels(Device device);
+// The CPU's kernels, and the same with nothing tuned, to check them against.
+const Kernels& cpu_kernels();
+const Kernels& reference_kernels();
+
+}  // namespace shoal::detail

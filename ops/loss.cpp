@@ -1,0 +1,93 @@
+#include "ops/loss.h"
+
+#include <array>
+
+#include "ops/math.h"
+#include "ops/op.h"
+#include "ops/reduce.h"
+
+namespace shoal {
+
+using namespace detail;
+
+constinit const Loss mse_loss(LossKind::squared);
+constinit const Loss smooth_l1_loss(LossKind::smooth_l1);
+constinit const Loss binary_cross_entropy_with_logits(LossKind::logistic);
+constinit const CrossEntropy cross_entropy;
+
+Tensor Loss::operator()(const Tensor& input, const Tensor& target, LossOptions options) const {
+  static constexpr std::array<std::pair<const char*, functor::Binary>, 3> kinds{
+      {{"mse_loss", functor::SquaredError{}},
+       {"smooth_l1_loss", functor::SmoothL1{}},
+       {"binary_cross_entropy_with_logits", functor::LogisticLoss{}}}};
+  const auto& [name, functor] = kinds.at(static_cast<std::size_t>(kind_));
+  require(input.shape() == target.shape(),
+          "{}: the input has shape {} but the target has {}, and broadcasting them would give a wrong loss. Reshape "
+          "one, with squeeze() or unsqueeze() say.",
+          name, input.shape(), target.shape());
+  const Tensor losses = floating_binary(name, functor, input, target);
+  return options.reduction == Reduction::mean  ? mean(losses)
+         : options.reduction == Reduction::sum ? sum(losses)
+                                               : losses;
+}
+
+Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, CrossEntropyOptions options) const {
+  const Op op("cross_entropy", logits, classes);
+  op.require_floating({logits});
+  op.require(classes.dtype() == DType::int64,
+             "the classes are {}, but must be int64 indices. Convert them with to(DType::int64).", classes.dtype());
+  const int class_dim = logits.dim() == 1 ? 0 : 1;
+  op.require(
+      logits.dim() > 0 && logits.size(class_dim) > 0 && without_dim(logits.shape(), class_dim) == classes.shape(),
+      "logits {} do not fit classes {}: they must be [N, C, ...] and [N, ...]. If the classes are the last "
+      "dimension, flatten both: logits.flatten(0, -2), classes.flatten().",
+      logits.shape(), classes.shape());
+  const std::int64_t rows = classes.numel(), choices = logits.size(class_dim), ignored = options.ignore_index;
+  Tensor table = logits;
+  for (int dim = 1; dim + 1 < logits.dim(); ++dim) table = table.transpose(dim, dim + 1);
+  if (table.dim() != 2) table = table.reshape({rows, choices});
+  table = table.contiguous();
+  const Tensor targets = as_contiguous(classes);
+  op->check_indices(targets, choices, ignored,
+                    "cross_entropy: class {} is out of range for {} classes, which count from 0.");
+
+  const Tensor stats = empty({rows, 2}, table);
+  Tensor losses = empty(classes.shape(), table);
+  op->cross_entropy(losses, stats, table, targets, ignored);
+  losses = op.record(
+      losses, {table},
+      [stats = saved_for(table, stats), x = saved_for(table, table), targets = saved_for(table, targets),
+       ignored](const Tensor& grad) {
+        const Tensor values = *x;
+        const Tensor result = empty(values.shape(), values);
+        kernels(grad.device()).cross_entropy_grad(result, as_contiguous(grad), *stats, values, *targets, ignored);
+        return Gradients{result};
+      });
+  if (options.reduction == Reduction::none) return losses;
+  return options.reduction == Reduction::sum ? sum(losses) : sum(losses) / sum(targets != ignored);
+}
+
+Tensor Criterion::operator()(const Tensor& output, const Tensor& target) const {
+  require(mean_loss_ != nullptr, "Criterion: the loss function is empty.");
+  Tensor loss = mean_loss_(output, target);
+  require(loss.numel() == 1, "Criterion: the loss has shape {}, but must be one number, the mean over the items.",
+          loss.shape());
+  return loss.dim() == 0 ? loss : loss.reshape({});
+}
+
+Tensor Parts::count(const Criterion& criterion, const Tensor& target, int dim) {
+  if (criterion.is_cross_entropy_) return sum(target != CrossEntropyOptions{}.ignore_index).to(DType::float64);
+  if (!criterion.count_) return filled({}, target.size(dim), DType::float64, target.device());
+  const Tensor count = criterion.count_(target);
+  require(count.numel() == 1, "Criterion: the count has shape {}, but must be one number.", count.shape());
+  return count.detach().reshape({}).to(DType::float64).to(target.device());
+}
+
+Tensor Parts::total(const Criterion& criterion, const Tensor& output, const Tensor& target, const Tensor& count) {
+  const Tensor none = count == 0;
+  // A user's mean over no items divides by zero. Masking the output stops that NaN on its way back.
+  const Tensor loss = criterion(criterion.count_ ? masked_fill(output, none, 0) : output, target);
+  return masked_fill(loss, none, 0) * count.to(loss.dtype());
+}
+
+}  // namespace shoal

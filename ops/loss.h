@@ -1,0 +1,78 @@
+// Losses. They are objects, so that one can be called and also passed: dp.loss(cross_entropy, x, y).
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <type_traits>
+#include <utility>
+
+#include "engine/tensor.h"
+
+namespace shoal {
+
+namespace detail {
+enum class LossKind { squared, smooth_l1, logistic };
+struct Parts;
+}  // namespace detail
+
+// What becomes of the losses of the single items.
+enum class Reduction { mean, sum, none };
+
+struct LossOptions {
+  Reduction reduction = Reduction::mean;
+};
+
+struct CrossEntropyOptions {
+  Reduction reduction = Reduction::mean;
+  std::int64_t ignore_index = -100;  // targets with this value do not count
+};
+
+// A loss between two tensors of one shape. Shapes that differ are an Error, never a silent broadcast.
+struct Loss {
+  constexpr explicit Loss(detail::LossKind kind) : kind_(kind) {}
+  Tensor operator()(const Tensor& input, const Tensor& target, LossOptions options = {}) const;
+
+ private:
+  detail::LossKind kind_;
+};
+
+// Logits [N, C, ...] against int64 classes [N, ...].
+struct CrossEntropy {
+  Tensor operator()(const Tensor& logits, const Tensor& classes, CrossEntropyOptions options = {}) const;
+};
+
+extern const Loss mse_loss, smooth_l1_loss, binary_cross_entropy_with_logits;
+extern const CrossEntropy cross_entropy;
+
+// A loss that is a mean, and knows over how many items, so that the means of parts can be joined exactly: the rows,
+// unless `count` is given. cross_entropy counts the targets that it does not ignore.
+class Criterion {
+ public:
+  template <std::invocable<const Tensor&, const Tensor&> F>
+  Criterion(F mean_loss) : mean_loss_(std::move(mean_loss)), is_cross_entropy_(std::is_same_v<F, CrossEntropy>) {}
+  Criterion(std::function<Tensor(const Tensor& output, const Tensor& target)> mean_loss,
+            std::function<Tensor(const Tensor& target)> count)
+      : mean_loss_(std::move(mean_loss)), count_(std::move(count)) {}
+
+  Tensor operator()(const Tensor& output, const Tensor& target) const;
+
+ private:
+  friend struct detail::Parts;
+  std::function<Tensor(const Tensor&, const Tensor&)> mean_loss_;
+  std::function<Tensor(const Tensor&)> count_;
+  bool is_cross_entropy_ = false;
+};
+
+namespace detail {
+
+// How the parallel strategies join a Criterion's means: the sum of the parts' total() over the sum of their count().
+struct Parts {
+  // How many items a target holds, as a float64 scalar on its device. Its rows lie along `dim`.
+  static Tensor count(const Criterion& criterion, const Tensor& target, int dim = 0);
+  // The part's mean times that count. With no items it is 0, with no NaN in its gradient.
+  static Tensor total(const Criterion& criterion, const Tensor& output, const Tensor& target, const Tensor& count);
+};
+
+}  // namespace detail
+}  // namespace shoal

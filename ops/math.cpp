@@ -1,0 +1,111 @@
+// Element-wise functions of one tensor, and choosing by a mask.
+#include "ops/math.h"
+
+#include <algorithm>
+
+#include "engine/autograd.h"
+#include "ops/create.h"
+#include "ops/op.h"
+
+namespace shoal {
+
+using namespace detail;
+
+namespace {
+
+Tensor unary(const char* name, const functor::Unary& f, const Tensor& input) {
+  const Op op(name, input);
+  const Tensor x = is_floating(input.dtype()) ? input : input.to(DType::float32);
+  const Tensor out = empty_like(x);
+  op->unary(f, out, x);
+  const bool keeps_output = std::visit([](auto chosen) { return chosen.keeps_output; }, f);
+  return op.record(out, {x}, [f, kept = saved_for(x, keeps_output ? out : x)](const Tensor& grad) {
+    // Writing over a gradient that nothing else holds saves a trip to memory.
+    const Tensor value = *kept;
+    const bool reuse = is_sole_owner(grad) && has_strides(grad, dense_strides(value));
+    const Tensor result = reuse ? grad : empty_like(value);
+    kernels(grad.device()).unary_grad(f, result, grad, value);
+    return Gradients{result};
+  });
+}
+
+Tensor constant(Scalar value, const Tensor& like) { return filled({}, value, like.dtype(), like.device()); }
+
+}  // namespace
+
+#define SHOAL_DEFINE(name, Functor) \
+  Tensor name(const Tensor& x) { return unary(#name, functor::Functor{}, x); }
+SHOAL_UNARY_OPS(SHOAL_DEFINE)
+#undef SHOAL_DEFINE
+
+Tensor leaky_relu(const Tensor& x, double slope) { return unary("leaky_relu", functor::LeakyRelu{{}, slope}, x); }
+
+Tensor gelu(const Tensor& x, Gelu form) {
+  return form == Gelu::exact ? unary("gelu", functor::Gelu{}, x) : unary("gelu", functor::TanhGelu{}, x);
+}
+
+Tensor pow(const Tensor& x, double exponent) {
+  if (exponent == 2) return unary("pow", functor::Square{}, x);
+  if (exponent == 0.5) return unary("pow", functor::Sqrt{}, x);
+  return unary("pow", functor::Pow{{}, exponent}, x);
+}
+
+Tensor abs(const Tensor& x) {
+  if (is_floating(x.dtype())) return unary("abs", functor::Abs{}, x);
+  return x.dtype() == DType::int64 ? maximum(x, -x) : x.clone();
+}
+
+Tensor relu(const Tensor& x) {
+  return !x.defined() || is_floating(x.dtype()) ? unary("relu", functor::Relu{}, x) : maximum(x, constant(0, x));
+}
+
+Tensor clamp(const Tensor& x, Scalar low, Scalar high) {
+  if (is_floating(x.dtype()) || is_floating(low.dtype()) || is_floating(high.dtype())) {
+    return unary("clamp", functor::Clamp{{}, low.as<double>(), high.as<double>()}, x);
+  }
+  const Tensor wide = x.to(DType::int64);  // so that a bound beyond uint8 does not wrap
+  return minimum(maximum(wide, constant(low, wide)), constant(high, wide)).to(x.dtype());
+}
+
+Tensor where(const Tensor& mask, const Tensor& yes, const Tensor& no) {
+  const Op op("where", mask, yes, no);
+  op.require(mask.dtype() == DType::boolean, "the mask is {}, but must be boolean. Write mask != 0.", mask.dtype());
+  const Shape shape = broadcast(op, mask.shape(), broadcast(op, yes.shape(), no.shape()));
+  const DType dtype = promote(yes, no);
+  const Tensor on = mask.expand(shape), a = yes.to(dtype).expand(shape), b = no.to(dtype).expand(shape);
+  const Tensor out = empty_like(is_expanded(a) ? b : a);
+  op->where(out, on, a, b);
+  return op.record(out, {a, b}, [on = Saved(on)](const Tensor& grad, const Node& node) {
+    const Tensor zero = constant(0, grad);
+    return Gradients{node.needs(0) ? where(*on, grad, zero) : Tensor(),
+                     node.needs(1) ? where(*on, zero, grad) : Tensor()};
+  });
+}
+
+Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
+  const Op op("masked_fill", x, mask);
+  op.require(mask.dtype() == DType::boolean, "the mask is {}, but must be boolean. Write mask != 0.", mask.dtype());
+  op.require(is_floating(x.dtype()) || std::isfinite(value.as<double>()), "a tensor of {} cannot hold {}.", x.dtype(),
+             value.as<double>());
+  broadcast(op, x.shape(), mask.shape());
+  return where(mask, constant(value, x), x);
+}
+
+Tensor tril(const Tensor& x) {
+  const Op op("tril", x);
+  op.require(x.dim() >= 2, "the tensor has shape {}, but needs at least two dimensions.", x.shape());
+  const TensorOptions there{.device = x.device()};
+  return masked_fill(x, arange(x.size(-2), there).unsqueeze(1) < arange(x.size(-1), there), 0);
+}
+
+bool allclose(const Tensor& a, const Tensor& b, double rtol, double atol) {
+  const NoGrad no_grad;
+  const Shape shape = broadcast(Op("allclose", a), a.shape(), b.shape());
+  const auto left = a.expand(shape).to_vector<double>();
+  const auto right = b.expand(shape).to_vector<double>();
+  return std::equal(left.begin(), left.end(), right.begin(), [&](double x, double y) {
+    return x == y || (std::isfinite(x - y) && std::abs(x - y) <= atol + rtol * std::abs(y));
+  });
+}
+
+}  // namespace shoal

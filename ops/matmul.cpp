@@ -1,0 +1,105 @@
+#include "ops/matmul.h"
+
+#include "ops/op.h"
+#include "ops/reduce.h"
+
+namespace shoal {
+
+using namespace detail;
+
+namespace {
+
+// The last two dimensions swapped, outside the graph.
+Tensor transposed(const Tensor& x) {
+  const auto swapped = [](const Shape& list) { return with_size(with_size(list, -1, list[-2]), -2, list[-1]); };
+  return view(x, swapped(x.shape()), swapped(strides(x)));
+}
+
+bool lies_in_rows(const Tensor& x) {
+  return (x.size(-1) == 1 || strides(x)[-1] == 1) && (x.size(-2) == 1 || strides(x)[-2] >= x.size(-1));
+}
+
+// Libraries take matrices that lie in rows or in columns; anything else is copied.
+Tensor as_matrices(const Tensor& x) { return lies_in_rows(x) || lies_in_rows(transposed(x)) ? x : as_contiguous(x); }
+
+// [M, K] by [K, N], or a batch of each, outside the graph.
+Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
+  Tensor out = empty(with_size(a.shape(), -1, b.size(-1)), a);
+  if (a.numel() != 0 && b.numel() != 0) {
+    kernels(a.device()).matmul(out, as_matrices(a), as_matrices(b), bias.defined() ? as_contiguous(bias) : bias);
+  } else if (bias.defined()) {
+    copy_into(out, view(bias, out.shape(), {0, strides(bias)[0]}));
+  } else {
+    fill(out, 0);
+  }
+  return out;
+}
+
+// The product, lying in rows or in columns: a gradient that lies as its tensor does is never transposed in memory.
+Tensor product_in(bool rows, const Tensor& a, const Tensor& b) {
+  return rows ? product(a, b) : transposed(product(transposed(b), transposed(a)));
+}
+
+Tensor recorded_product(const Op& op, const Tensor& a, const Tensor& b) {
+  return op.record(product(a, b), {a, b},
+                   [a_rows = lies_in_rows(a), b_rows = lies_in_rows(b), left = saved_for(b, a),
+                    right = saved_for(a, b)](const Tensor& grad, const Node& node) {
+                     return Gradients{node.needs(0) ? product_in(a_rows, grad, transposed(*right)) : Tensor(),
+                                      node.needs(1) ? product_in(b_rows, transposed(*left), grad) : Tensor()};
+                   });
+}
+
+Shape batch_of(const Tensor& x) { return without_dim(without_dim(x.shape(), x.dim() - 1), x.dim() - 2); }
+
+Shape followed_by(Shape batch, std::int64_t rows, std::int64_t columns) {
+  batch.push_back(rows);
+  batch.push_back(columns);
+  return batch;
+}
+
+}  // namespace
+
+Tensor matmul(const Tensor& a, const Tensor& b) {
+  const Op op("matmul", a, b);
+  op.require(a.dim() > 0 && b.dim() > 0, "shapes {} and {}: each needs a dimension. Use * for a number.", a.shape(),
+             b.shape());
+  op.require(a.size(-1) == b.size(b.dim() == 1 ? 0 : -2), "inner sizes differ: {} and {}. Transpose one?", a.shape(),
+             b.shape());
+  op.require(a.dtype() == b.dtype() && size_of(a.dtype()) > 1,
+             "the tensors are {} and {}, but must both be float32, float64 or int64. Convert with to(DType).",
+             a.dtype(), b.dtype());
+  if (b.dim() == 1) return matmul(a, b.unsqueeze(1)).squeeze(-1);
+  if (a.dim() == 1) return matmul(a.unsqueeze(0), b).squeeze(-2);
+  if (a.dim() == 2 && b.dim() == 2) return recorded_product(op, a, b);
+  if (b.dim() == 2) return recorded_product(op, a.flatten(0, -2), b).reshape(with_size(a.shape(), -1, b.size(1)));
+
+  const Shape batch = broadcast(op, batch_of(a), batch_of(b));
+  const auto stacked = [&](const Tensor& x) {
+    return x.expand(followed_by(batch, x.size(-2), x.size(-1))).flatten(0, -3);
+  };
+  return recorded_product(op, stacked(a), stacked(b)).reshape(followed_by(batch, a.size(-2), b.size(-1)));
+}
+
+Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
+  const Op op("linear", input, weight, bias);
+  op.require_floating({input, weight, bias});
+  op.require(weight.dim() == 2, "the weight has shape {}, but must be [out, in].", weight.shape());
+  op.require(input.dim() > 0 && input.size(-1) == weight.size(1),
+             "input {} does not end in the {} features that the weight {} expects. Is a flatten(1) missing?",
+             input.shape(), weight.size(1), weight.shape());
+  if (bias.defined()) {
+    op.require(bias.shape() == Shape{weight.size(0)}, "the bias {} does not fit the weight {}.", bias.shape(),
+               weight.shape());
+  }
+  const Tensor x = input.dim() == 2 ? input : input.dim() == 1 ? input.unsqueeze(0) : input.flatten(0, -2);
+  const Tensor out = op.record(
+      product(x, transposed(weight), bias), {x, weight, bias},
+      [x = saved_for(weight, x), w = saved_for(x, weight)](const Tensor& grad, const Node& node) {
+        const Tensor g = as_matrices(grad);
+        return Gradients{node.needs(0) ? product(g, *w) : Tensor(),
+                         node.needs(1) ? product(transposed(g), *x) : Tensor(), node.needs(2) ? sum(g, 0) : Tensor()};
+      });
+  return input.dim() == 2 ? out : out.reshape(with_size(input.shape(), -1, weight.size(0)));
+}
+
+}  // namespace shoal

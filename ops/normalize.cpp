@@ -1,0 +1,140 @@
+#include "ops/normalize.h"
+
+#include "engine/checkpoint.h"
+#include "ops/index.h"
+#include "ops/math.h"
+#include "ops/op.h"
+#include "ops/peers.h"
+#include "ops/random.h"
+#include "ops/reduce.h"
+
+namespace shoal {
+
+using namespace detail;
+
+namespace {
+
+// One value per feature for a kernel: the given vector, or a constant where there is none.
+Tensor per_feature(const Op& op, const Tensor& x, int dim, const Tensor& vector, double otherwise) {
+  if (!vector.defined()) return filled({x.size(dim)}, otherwise, x.dtype(), x.device());
+  op.require(vector.shape() == Shape{x.size(dim)}, "input {} has {} features in dimension {}, but the layer has {}.",
+             x.shape(), x.size(dim), dim, vector.shape());
+  return as_contiguous(vector);
+}
+
+// As [rows, features], with the features of dimension `dim` (1 or the last) adjacent in memory. Outside the graph.
+Tensor as_table(const Tensor& x, int dim) {
+  const std::int64_t features = x.size(dim);
+  const Tensor packed = with_strides(x, dim == 1 ? channels_last(x.shape()) : row_major(x.shape()));
+  return view(packed, {x.numel() / features, features}, {features, 1});
+}
+
+Tensor from_table(const Tensor& table, const Shape& shape, int dim) {
+  return view(table, shape, dim == 1 ? channels_last(shape) : row_major(shape));
+}
+
+// The statistics of all peers' rows, joined from their moments; the running ones are updated on the way.
+Tensor join(const Op& op, const Tensor& moments, const Tensor& like, const Tensor& running_mean,
+            const Tensor& running_var, const BatchNormOptions& options) {
+  Tensor stats = empty({moments.size(1)}, like);
+  const bool update = running_mean.defined() && !thread_state().replaying;
+  op->join_moments(stats, update ? running_mean : Tensor(), running_var, as_contiguous(moments), options.momentum,
+                   options.eps);
+  if (update) mark_changed(running_mean);
+  if (update) mark_changed(running_var);
+  return stats;
+}
+
+}  // namespace
+
+// The gradient of x needs two sums over every peer's rows. So the op is two nodes with the peers' all_gather between
+// them. The later node passes on the incoming gradient as it is, and hands its own sums to each row of the gathered
+// moments; all_gather's gradient adds those up; and the earlier node computes the gradient of x in one pass.
+Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
+                  const Tensor& bias, BatchNormOptions options) {
+  const Op op("batch_norm", x, running_mean, running_var, weight, bias);
+  op.require_floating({x, running_mean, running_var, weight, bias});
+  op.require(x.dim() >= 2 && x.size(1) > 0, "the input has shape {}, but must be [batch, channels, ...].", x.shape());
+  op.require(running_mean.defined() == running_var.defined() && (running_mean.defined() || options.training),
+             "it needs both running_mean and running_var, or in training neither.");
+  for (const Tensor& running : {running_mean, running_var}) {
+    if (!running.defined()) continue;
+    per_feature(op, x, 1, running, 0);
+    op.require(is_contiguous(running), "the running statistics must be contiguous.");
+  }
+  const Tensor table = as_table(x, 1), scale = per_feature(op, x, 1, weight, 1), shift = per_feature(op, x, 1, bias, 0);
+  const std::int64_t channels = x.size(1);
+  Peers* peers = options.training ? thread_state().peers : nullptr;
+  op.require(!options.training || peers || table.size(0) != 1,
+             "training needs more than one value per channel, but the input is {}. Use a larger batch, or eval().",
+             x.shape());
+
+  const std::vector<Tensor> early{x.detach(), empty({1, 2 * channels + 1}, DType::float64, x.device())};
+  const auto stats = std::make_shared<Saved>();  // known only once the peers have answered
+  record_many(
+      "batch_norm", early, {&x, 1},
+      [stats, table = saved_for(x, table), scale = saved_for(x, scale)](Gradients& grads, const Node& /*node*/) {
+        const Tensor grad = as_table(grads[0], 1), result = empty(grad.shape(), grad);
+        const Tensor sums = grads[1].defined() ? as_contiguous(grads[1]) : Tensor();
+        kernels(grad.device()).batch_norm_grad(result, grad, **stats, *table, *scale, sums);
+        return Gradients{from_table(result, grads[0].shape(), 1)};
+      });
+  Tensor moments, joined;
+  if (options.training) {
+    op->moments(early[1], table);
+    const Tensor& layer = running_mean.defined() ? running_mean : weight;
+    moments = peers ? Checkpoint::once([&] { return peers->all_gather(early[1], layer); }) : early[1];
+    joined = join(op, moments, x, running_mean, running_var, options);
+  } else {
+    joined = cat({running_mean.detach(), 1 / sqrt(running_var.detach() + options.eps)});
+  }
+  const bool needed = should_record(std::initializer_list<Tensor>{x, weight, bias});
+  *stats = Saved(joined, needed);
+
+  const Tensor out = empty(table.shape(), table);
+  op->batch_norm(out, joined, table, scale, shift);
+  return op.record(from_table(out, x.shape(), 1), {early[0], moments, weight, bias},
+                   [stats, table = Saved(table, needed), channels,
+                    peer_count = moments.defined() ? moments.size(0) : 0](const Tensor& grad, const Node& node) {
+                     const Tensor packed = with_strides(grad, channels_last(grad.shape()));
+                     if (!node.needs(1) && !node.needs(2) && !node.needs(3)) return Gradients{packed, {}, {}, {}};
+                     const Tensor sums = empty({2 * channels + 1}, DType::float64, grad.device());
+                     kernels(grad.device()).batch_norm_sums(sums, as_table(packed, 1), **stats, *table);
+                     const auto part = [&](std::int64_t i) {
+                       return sums.narrow(0, i * channels, channels).to(grad.dtype());
+                     };
+                     return Gradients{packed, sums.expand({peer_count, sums.numel()}), part(1), part(0)};
+                   });
+}
+
+Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
+  const Op op("layer_norm", x, weight, bias);
+  op.require_floating({x, weight, bias});
+  op.require(x.dim() > 0 && x.size(-1) > 0, "the input has shape {}, but must be [..., features].", x.shape());
+  const Tensor table = as_table(x, -1), scale = per_feature(op, x, -1, weight, 1);
+  const Tensor out = empty(x.shape(), x), stats = empty({table.size(0), 2}, x);
+  op->layer_norm(out, stats, table, scale, per_feature(op, x, -1, bias, 0), eps);
+  return op.record(
+      out, {x, weight, bias},
+      [table = Saved(table), stats = Saved(stats), scale = Saved(scale)](const Tensor& grad, const Node& node) {
+        const Kernels& k = kernels(grad.device());
+        const Tensor g = as_table(grad, -1);
+        Gradients grads{node.needs(0) ? empty(grad.shape(), grad) : Tensor(),
+                        node.needs(1) ? empty({g.size(1)}, g) : Tensor(), node.needs(2) ? sum(g, 0) : Tensor()};
+        if (node.needs(0)) k.layer_norm_grad(grads[0], g, *stats, *table, *scale);
+        if (node.needs(1)) k.layer_norm_weight_grad(grads[1], g, *stats, *table);
+        return grads;
+      });
+}
+
+Tensor dropout(const Tensor& x, double p, bool training) {
+  require(p >= 0 && p <= 1, "dropout: the probability is {}, but must be from 0 to 1.", p);
+  if (!training || p == 0) return x;
+  const Op op("dropout", x);
+  op.require_floating({x});
+  const Tensor mask = empty_like(x);
+  draw("dropout", mask, Distribution::bernoulli, 1 - p, p == 1 ? 0 : 1 / (1 - p));
+  return x * mask;
+}
+
+}  // namespace shoal

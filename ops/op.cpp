@@ -1,0 +1,89 @@
+#include "ops/op.h"
+
+#include <algorithm>
+
+namespace shoal::detail {
+
+Device Op::device_of(const char* name, const Tensor& tensor) {
+  detail::require(tensor.defined(),
+                  "{}: the tensor is undefined. It may be a default-constructed Tensor, or a grad() that backward has "
+                  "not reached.",
+                  name);
+  return tensor.device();
+}
+
+void Op::same_device(const Tensor& tensor) const {
+  if (!tensor.defined() || tensor.device() == device_) return;
+  fail(
+      "{}: one tensor is on {} and another, {}, is on {}. Move one with to(). In a replica or after Module::to(), the "
+      "likely cause is a tensor member that SHOAL_MODULE does not list.",
+      name_, device_, tensor.shape(), tensor.device());
+}
+
+void Op::require_floating(std::initializer_list<Tensor> tensors) const {
+  const DType first = tensors.begin()->dtype();
+  require(is_floating(first), "the input is {}, but must be floating. Convert it with to(DType::float32).", first);
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.defined()) continue;
+    require(tensor.dtype() == first, "one tensor is {} and another, {}, is {}. Convert one with to(DType).", first,
+            tensor.shape(), tensor.dtype());
+  }
+}
+
+Shape broadcast(const Op& op, const Shape& a, const Shape& b) {
+  if (a == b) return a;
+  Shape shape = a.size() > b.size() ? a : b;
+  for (std::int64_t dim = -std::min(std::ssize(a), std::ssize(b)); dim < 0; ++dim) {
+    op.require(a[dim] == b[dim] || a[dim] == 1 || b[dim] == 1,
+               "shapes {} and {} do not broadcast: counted from the end, sizes must be equal or 1, and {} meets {}.", a,
+               b, a[dim], b[dim]);
+    shape.set(dim, a[dim] == 1 ? b[dim] : a[dim]);
+  }
+  return shape;
+}
+
+DType promote(const Tensor& a, const Tensor& b) {
+  // The kind (boolean, integer, floating) counts most; then having dimensions; then the width.
+  const auto rank = [](const Tensor& tensor) {
+    const DType dtype = tensor.dtype();
+    return std::tuple(is_floating(dtype), dtype != DType::boolean, tensor.dim() > 0, size_of(dtype));
+  };
+  return a.dtype() == b.dtype() || rank(a) > rank(b) ? a.dtype() : b.dtype();
+}
+
+Extent extent_around(const Shape& shape, int dim) {
+  Extent extent{1, shape[dim], 1};
+  for (int other = 0; other < std::ssize(shape); ++other) {
+    if (other != dim) (other < dim ? extent.outer : extent.inner) *= shape[other];
+  }
+  return extent;
+}
+
+Shape with_size(Shape shape, int dim, std::int64_t size) {
+  shape.set(dim, size);
+  return shape;
+}
+
+Shape without_dim(const Shape& shape, int dim) {
+  Shape result;
+  for (int other = 0; other < std::ssize(shape); ++other) {
+    if (other != dim) result.push_back(shape[other]);
+  }
+  return result;
+}
+
+Shape with_dim(const Shape& shape, int dim, std::int64_t size) {
+  Shape result;
+  for (int other = 0; other <= std::ssize(shape); ++other) {
+    result.push_back(other == dim ? size : shape[other < dim ? other : other - 1]);
+  }
+  return result;
+}
+
+Shape channels_last(const Shape& shape) {
+  Shape moved = without_dim(shape, 1);
+  moved.push_back(shape[1]);
+  return with_dim(without_dim(row_major(moved), static_cast<int>(shape.size()) - 1), 1, 1);
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,68 @@
+// What every op begins with: its name, for errors, the trace and the graph, and the one device that it runs on.
+#pragma once
+
+#include "engine/copy.h"
+#include "engine/graph.h"
+#include "engine/recorder.h"
+#include "engine/require.h"
+#include "ops/kernels.h"
+
+namespace shoal::detail {
+
+class Op {
+ public:
+  // All tensors must be on one device. Any but the first may be undefined.
+  template <class... Rest>
+  [[nodiscard]] Op(const char* name, const Tensor& first, const Rest&... rest)
+      : name_(name), device_(device_of(name, first)), span_({Activity::op, name, device_}) {
+    (same_device(rest), ...);
+  }
+
+  const char* name() const { return name_; }
+  // The device's kernels.
+  const Kernels* operator->() const { return &kernels(device_); }
+
+  template <class... Args>
+  void require(bool condition, fmt::format_string<const Args&...> message, const Args&... args) const {
+    if (!condition) fail("{}: {}", name_, fmt::format(message, args...));
+  }
+  // All that are defined must have one floating dtype.
+  void require_floating(std::initializer_list<Tensor> tensors) const;
+  void same_device(const Tensor& tensor) const;
+  int dim(std::int64_t dim, const Tensor& tensor) const { return wrap_dim(name_, dim, tensor.shape()); }
+
+  template <class Gradient>
+  Tensor record(Tensor output, std::initializer_list<Tensor> inputs, Gradient gradient) const {
+    return detail::record(name_, std::move(output), inputs, std::move(gradient));
+  }
+
+ private:
+  static Device device_of(const char* name, const Tensor& tensor);
+
+  const char* name_;
+  Device device_;
+  Span span_;
+};
+
+// Keeps `tensor` for the gradient of `of`, if that is wanted.
+inline Saved saved_for(const Tensor& of, const Tensor& tensor) {
+  return Saved(tensor, of.defined() && of.requires_grad());
+}
+
+// The shape that two broadcast to.
+Shape broadcast(const Op& op, const Shape& a, const Shape& b);
+// The dtype of an op on the two, as in PyTorch.
+DType promote(const Tensor& a, const Tensor& b);
+// `dim` in the middle, what comes before it, and what after.
+Extent extent_around(const Shape& shape, int dim);
+// The shape with one entry changed, taken out, or put in.
+Shape with_size(Shape shape, int dim, std::int64_t size);
+Shape without_dim(const Shape& shape, int dim);
+Shape with_dim(const Shape& shape, int dim, std::int64_t size);
+// Strides that put dimension 1 innermost: NHWC for an image.
+Shape channels_last(const Shape& shape);
+
+// A recorded op of two floating tensors that broadcast, for a functor that has its gradients.
+Tensor floating_binary(const char* name, const functor::Binary& functor, const Tensor& a, const Tensor& b);
+
+}  // namespace shoal::detail

@@ -1,0 +1,82 @@
+// Picking by index, and its gradient. Every element of that is summed by one thread in index order, with no atomics.
+#include "ops/portable/portable.h"
+
+namespace shoal::detail::SHOAL_BACKEND {
+namespace {
+
+template <class T>
+void pick_values(In picked, In table, In indices, Extent extent, bool each) {
+  const int64_t count = picked.numel() / (extent.outer * extent.inner), inner = extent.inner;
+  const auto* index = data<int64_t>(indices);
+  const T* from = data<T>(table);
+  T* to = data<T>(picked);
+  if (inner == 1) {
+    launch::rows(table.device(), extent.outer, count, [=] SHOAL_DEVICE(int64_t o, launch::Row threads) {
+      threads.each(count, [&](int64_t j) {
+        const int64_t at = index[each ? o * count + j : j];
+        to[o * count + j] = at >= 0 && at < extent.length ? from[o * extent.length + at] : T(0);
+      });
+    });
+    return;
+  }
+  launch::rows(table.device(), extent.outer * count, inner, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
+    const T* slab = from + row / count * extent.length * inner;
+    const int64_t shared = each ? -1 : index[row % count];
+    if (shared >= 0 && shared < extent.length) {
+      return threads.each(inner, [&](int64_t i) { to[row * inner + i] = slab[shared * inner + i]; });
+    }
+    threads.each(inner, [&](int64_t i) {
+      const int64_t at = each ? index[row * inner + i] : -1;
+      to[row * inner + i] = at >= 0 && at < extent.length ? slab[at * inner + i] : T(0);
+    });
+  });
+}
+
+template <class T>
+void add_back(In table, In picked, In indices, Extent extent, bool each) {
+  const int64_t count = picked.numel() / (extent.outer * extent.inner), inner = extent.inner;
+  const auto* index = data<int64_t>(indices);
+  const T* from = data<T>(picked);
+  T* to = data<T>(table);
+  // A stripe is a range of the table's rows.
+  const int64_t stripes = ceil_div(launch::stripes(), extent.outer);
+  const int64_t height = ceil_div(extent.length, stripes);
+  launch::rows(table.device(), extent.outer * stripes, (count + height) * inner,
+               [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
+                 const int64_t o = row / stripes, first = row % stripes * height,
+                               last = lesser(first + height, extent.length);
+                 T* slab = to + o * extent.length * inner;
+                 for (int64_t at = first; at < last; ++at)
+                   threads.each(inner, [&](int64_t i) { slab[at * inner + i] = 0; });
+                 for (int64_t j = 0; j < count; ++j) {
+                   const int64_t source = (o * count + j) * inner;
+                   if (each) {
+                     threads.each(inner, [&](int64_t i) {
+                       const int64_t at = index[source + i];
+                       if (at >= first && at < last) slab[at * inner + i] += from[source + i];
+                     });
+                   } else if (const int64_t at = index[j]; at >= first && at < last) {
+                     threads.each(inner, [&](int64_t i) { slab[at * inner + i] += from[source + i]; });
+                   }
+                 }
+               });
+}
+
+}  // namespace
+
+void Portable::pick(In picked, In table, In indices, Extent extent, bool each) const {
+  if (picked.numel() == 0) return;
+  dispatch_width(table.dtype(), [&]<class T>(T) { pick_values<T>(picked, table, indices, extent, each); });
+}
+
+void Portable::pick_grad(In table, In picked, In indices, Extent extent, bool each) const {
+  if (table.numel() == 0) return;
+  dispatch_floating(table.dtype(), [&]<class T>(T) { add_back<T>(table, picked, indices, extent, each); });
+}
+
+void Portable::arange(In out) const {
+  auto* to = data<int64_t>(out);
+  launch::each(out.device(), out.numel(), 1, [=] SHOAL_DEVICE(int64_t i) { to[i] = i; });
+}
+
+}  // namespace shoal::detail::SHOAL_BACKEND

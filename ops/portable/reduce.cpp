@@ -1,0 +1,76 @@
+// Sums, extremes and argmax.
+#include "ops/portable/reduce.h"
+
+#include <limits>
+
+namespace shoal::detail::SHOAL_BACKEND {
+namespace {
+
+template <class T>
+T highest() {
+  return std::numeric_limits<T>::has_infinity ? std::numeric_limits<T>::infinity() : std::numeric_limits<T>::max();
+}
+
+template <class T>
+T lowest() {
+  return std::numeric_limits<T>::has_infinity ? -highest<T>() : std::numeric_limits<T>::min();
+}
+
+template <class T, class Total, class Functor>
+void reduce_values(In out, In x, Extent extent, Total identity, Total divisor) {
+  const T* from = data<T>(x);
+  T* to = data<T>(out);
+  reduce_middle(
+      x.device(), extent, identity,
+      [=] SHOAL_DEVICE(int64_t o, int64_t j, int64_t i) {
+        return static_cast<Total>(from[(o * extent.length + j) * extent.inner + i]);
+      },
+      Combine<Functor>{}, [=] SHOAL_DEVICE(int64_t at, Total total) { to[at] = static_cast<T>(total / divisor); });
+}
+
+template <class T>
+struct Candidate {
+  T value;
+  int64_t index;
+};
+
+// NaN beats every number, and the first of equals wins.
+struct Better {
+  template <class T>
+  SHOAL_ANYWHERE Candidate<T> operator()(Candidate<T> a, Candidate<T> b) const {
+    if (a.value > b.value) return a;
+    if (b.value > a.value) return b;
+    const bool a_nan = a.value != a.value;
+    const bool b_nan = b.value != b.value;
+    return (a_nan == b_nan ? a.index < b.index : a_nan) ? a : b;
+  }
+};
+
+template <class T>
+void find_largest(In out, In x, Extent extent) {
+  const T* from = data<T>(x);
+  auto* to = data<int64_t>(out);
+  reduce_middle(
+      x.device(), extent, Candidate<T>{lowest<T>(), extent.length},
+      [=] SHOAL_DEVICE(int64_t o, int64_t j, int64_t i) {
+        return Candidate<T>{from[(o * extent.length + j) * extent.inner + i], j};
+      },
+      Better{}, [=] SHOAL_DEVICE(int64_t at, Candidate<T> best) { to[at] = best.index; });
+}
+
+}  // namespace
+
+void Portable::reduce(Reducer reducer, In out, In x, Extent extent, double divisor) const {
+  dispatch_wide(x.dtype(), [&]<class T>(T) {
+    using Total = std::conditional_t<std::integral<T>, T, double>;
+    if (reducer == Reducer::max) return reduce_values<T, T, functor::Maximum>(out, x, extent, lowest<T>(), 1);
+    if (reducer == Reducer::min) return reduce_values<T, T, functor::Minimum>(out, x, extent, highest<T>(), 1);
+    reduce_values<T, Total, functor::Add>(out, x, extent, 0, static_cast<Total>(divisor));
+  });
+}
+
+void Portable::argmax(In out, In x, Extent extent) const {
+  dispatch_wide(x.dtype(), [&]<class T>(T) { find_largest<T>(out, x, extent); });
+}
+
+}  // namespace shoal::detail::SHOAL_BACKEND

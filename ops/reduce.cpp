@@ -1,0 +1,146 @@
+#include "ops/reduce.h"
+
+#include <algorithm>
+#include <array>
+#include <bitset>
+
+#include "ops/math.h"
+#include "ops/op.h"
+
+namespace shoal {
+
+using namespace detail;
+
+namespace {
+
+// Which dimensions of a tensor go.
+struct Plan {
+  Plan(const Op& op, const Tensor& x, const Dims& dims) : kept(x.shape()) {
+    for (const std::int64_t dim : dims.list) {
+      if (x.dim() == 0 && (dim == 0 || dim == -1)) continue;
+      op.require(!reduced[op.dim(dim, x)], "{} names a dimension twice.", dims.list);
+      reduced.set(op.dim(dim, x));
+    }
+    if (dims.list.size() == 0) reduced.set();
+    for (int dim = 0; dim < x.dim(); ++dim) {
+      if (reduced[dim]) {
+        count *= x.size(dim);
+        kept.set(dim, 1);
+      } else {
+        dropped.push_back(x.size(dim));
+      }
+    }
+  }
+
+  std::bitset<Shape::max_size> reduced;
+  Shape kept, dropped;     // the result's shape, with and without keepdim
+  std::int64_t count = 1;  // elements per result
+};
+
+// Reduces in the order of memory, so that it copies only when the reduced dimensions are not neighbours there.
+Tensor run(const Op& op, Reducer reducer, const Tensor& input, const Plan& plan, bool keepdim, double divisor = 1) {
+  const Tensor x = is_floating(input.dtype()) ? input : input.to(DType::int64);
+  const Shape layout = dense_strides(x);
+  std::vector<int> order;  // innermost first
+  for (int dim = x.dim() - 1; dim >= 0; --dim) {
+    if (x.size(dim) == 1) continue;
+    order.insert(std::find_if(order.begin(), order.end(), [&](int other) { return layout[other] > layout[dim]; }), dim);
+  }
+  const auto goes = [&](int dim) { return plan.reduced[dim]; };
+  if (!std::is_partitioned(std::find_if(order.begin(), order.end(), goes), order.end(), goes)) {
+    std::stable_partition(order.begin(), order.end(),
+                          [&, inner = goes(order[0])](int dim) { return goes(dim) == inner; });
+  }
+
+  Shape in_strides = layout, out_strides = row_major(plan.kept), dropped_strides;
+  Extent extent{1, 1, 1};
+  for (const int dim : order) {
+    in_strides.set(dim, extent.outer * extent.length * extent.inner);
+    out_strides.set(dim, extent.outer * extent.inner);
+    (goes(dim) ? extent.length : extent.length == 1 ? extent.inner : extent.outer) *= x.size(dim);
+  }
+  for (int dim = 0; dim < x.dim(); ++dim) {
+    if (!goes(dim)) dropped_strides.push_back(out_strides[dim]);
+  }
+  Tensor out =
+      empty(keepdim ? plan.kept : plan.dropped, keepdim ? out_strides : dropped_strides, x.dtype(), x.device());
+  op->reduce(reducer, out, with_strides(x, in_strides), extent, divisor);
+  return out;
+}
+
+Tensor sum_over(const Op& op, const Tensor& x, const Plan& plan, bool keepdim, double divisor) {
+  return op.record(run(op, Reducer::sum, x, plan, keepdim, divisor), {x},
+                   [source = x.shape(), kept = plan.kept, divisor](const Tensor& grad) {
+                     return Gradients{(divisor == 1 ? grad : grad / divisor).reshape(kept).expand(source)};
+                   });
+}
+
+Tensor extreme(const char* name, Reducer reducer, const Tensor& x, const Dims& dims, bool keepdim) {
+  const Op op(name, x);
+  const Plan plan(op, x, dims);
+  op.require(plan.count > 0, "there is no element to choose in a tensor of shape {}.", x.shape());
+  const Tensor out = run(op, reducer, x, plan, keepdim).to(x.dtype());
+  return op.record(out, {x},
+                   [x = saved_for(x, x), out = saved_for(x, out), kept = plan.kept, dims](const Tensor& grad) {
+                     const Tensor chosen = (*x == (*out).reshape(kept)).to(grad.dtype());
+                     return Gradients{grad.reshape(kept) / sum(chosen, dims, true) * chosen};
+                   });
+}
+
+Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
+  if (input.defined() && input.dim() == 0) return softmax_along(name, input.unsqueeze(0), dim, log)[0];
+  const Op op(name, input);
+  op.require_floating({input});
+  if (op.dim(dim, input) != input.dim() - 1)
+    return softmax_along(name, input.transpose(dim, -1), -1, log).transpose(dim, -1);
+  const Tensor out = empty(input.shape(), input);
+  op->softmax(out, as_contiguous(input), log);
+  return op.record(out, {input}, [out = saved_for(input, out), log](const Tensor& grad) {
+    const Tensor result = empty(grad.shape(), grad);
+    kernels(grad.device()).softmax_grad(result, as_contiguous(grad), *out, log);
+    return Gradients{result};
+  });
+}
+
+}  // namespace
+
+Tensor sum(const Tensor& x, const Dims& dims, bool keepdim) {
+  const Op op("sum", x);
+  return sum_over(op, x, Plan(op, x, dims), keepdim, 1);
+}
+
+Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
+  const Op op("mean", x);
+  op.require_floating({x});
+  const Plan plan(op, x, dims);
+  return sum_over(op, x, plan, keepdim, static_cast<double>(plan.count));
+}
+
+Tensor var(const Tensor& x, const Dims& dims, VarOptions options) {
+  const Op op("var", x);
+  op.require_floating({x});
+  const Plan plan(op, x, dims);
+  // The deviations sum to zero, so no gradient passes through the mean.
+  const Tensor squares = floating_binary("var", functor::SquaredError{}, x, mean(x.detach(), dims, true));
+  return sum_over(op, squares, plan, options.keepdim,
+                  std::max(0.0, static_cast<double>(plan.count - options.correction)));
+}
+
+Tensor amax(const Tensor& x, const Dims& dims, bool keepdim) { return extreme("amax", Reducer::max, x, dims, keepdim); }
+Tensor amin(const Tensor& x, const Dims& dims, bool keepdim) { return extreme("amin", Reducer::min, x, dims, keepdim); }
+
+Tensor argmax(const Tensor& x, int dim, bool keepdim) {
+  if (x.defined() && x.dim() == 0) return argmax(x.detach().unsqueeze(0), dim);
+  const Op op("argmax", x);
+  const Plan plan(op, x, dim);
+  op.require(plan.count > 0, "there is no element to choose along dimension {} of {}.", dim, x.shape());
+  Tensor out = empty(keepdim ? plan.kept : plan.dropped, DType::int64, x.device());
+  op->argmax(out, as_contiguous(is_floating(x.dtype()) ? x : x.to(DType::int64)),
+             extent_around(x.shape(), op.dim(dim, x)));
+  return out;
+}
+
+Tensor softmax(const Tensor& x, int dim) { return softmax_along("softmax", x, dim, false); }
+Tensor log_softmax(const Tensor& x, int dim) { return softmax_along("log_softmax", x, dim, true); }
+
+}  // namespace shoal

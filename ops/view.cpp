@@ -1,0 +1,159 @@
+// Tensor's members that move data or look at it another way.
+#include <algorithm>
+#include <optional>
+
+#include "ops/op.h"
+#include "ops/reduce.h"
+
+namespace shoal {
+
+using namespace detail;
+
+namespace {
+
+// Strides under which the tensor's memory reads as `shape`, if there are any. A run of dimensions that is evenly
+// spaced in memory may be cut up in any way; no new dimension may span two runs.
+std::optional<Shape> strides_as(const Tensor& tensor, const Shape& shape) {
+  Shape result = row_major(shape);
+  if (is_contiguous(tensor)) return result;
+  auto next = std::ssize(shape) - 1;
+  for (int dim = tensor.dim() - 1; dim >= 0;) {
+    const std::int64_t step = strides(tensor)[dim];
+    std::int64_t run = tensor.size(dim--);
+    if (run == 1) continue;
+    while (dim >= 0 && (tensor.size(dim) == 1 || strides(tensor)[dim] == run * step)) run *= tensor.size(dim--);
+    std::int64_t covered = 1;
+    for (; covered < run; covered *= shape[next--]) result.set(next, covered * step);
+    if (covered != run) return std::nullopt;
+  }
+  return result;
+}
+
+Gradients unchanged(const Tensor& grad) { return {grad}; }
+
+}  // namespace
+
+Tensor Tensor::to(Device device) const {
+  if (device == this->device()) return *this;
+  return record("to", copy_of(*this, device), {*this},
+                [source = this->device()](const Tensor& grad) { return Gradients{grad.to(source)}; });
+}
+
+Tensor Tensor::to(DType dtype) const {
+  if (dtype == this->dtype()) return *this;
+  const Op op("cast", *this);
+  Tensor out = empty_like(*this, dtype);
+  copy_into(out, *this);
+  return op.record(out, {*this}, [source = this->dtype()](const Tensor& grad) { return Gradients{grad.to(source)}; });
+}
+
+Tensor Tensor::clone() const { return Op("clone", *this).record(copy_of(*this), {*this}, unchanged); }
+
+Tensor Tensor::contiguous() const {
+  if (is_contiguous(*this)) return *this;
+  const Op op("contiguous", *this);
+  return op.record(as_contiguous(*this), {*this}, unchanged);
+}
+
+Tensor Tensor::reshape(const Shape& shape) const {
+  Shape sizes = shape;
+  if (const auto* open = std::find(shape.begin(), shape.end(), -1); open != shape.end()) {
+    sizes.set(open - shape.begin(), 1);
+    const bool decided = *std::min_element(sizes.begin(), sizes.end()) > 0;
+    require(decided, "reshape: in {}, the size that -1 stands for is not decided. Give it for this {}.", shape,
+            this->shape());
+    sizes.set(open - shape.begin(), numel() / count_elements(sizes));
+  }
+  require(count_elements(sizes) == numel(), "reshape: the {} elements of {} do not fill {}.", numel(), this->shape(),
+          shape);
+  const std::optional<Shape> steps = strides_as(*this, sizes);
+  if (!steps) return contiguous().reshape(sizes);
+  return record("reshape", view(*this, sizes, *steps), {*this},
+                [source = this->shape()](const Tensor& grad) { return Gradients{grad.reshape(source)}; });
+}
+
+Tensor Tensor::flatten(int start_dim, int end_dim) const {
+  if (dim() == 0) return reshape({1}).flatten(start_dim, end_dim);
+  const int first = wrap_dim("flatten", start_dim, shape());
+  const int last = wrap_dim("flatten", end_dim, shape());
+  require(first <= last, "flatten: dimension {} of {} comes after dimension {}.", start_dim, shape(), end_dim);
+  Shape sizes;
+  for (int i = 0; i < dim(); ++i) i > first&& i <= last ? sizes.set(-1, sizes[-1] * size(i)) : sizes.push_back(size(i));
+  return reshape(sizes);
+}
+
+Tensor Tensor::permute(const Shape& dims) const {
+  Shape sizes = shape(), steps = shape(), inverse = shape();
+  unsigned seen = 0;
+  for (int i = 0; i < dim() && dims.size() == shape().size(); ++i) {
+    const int from = wrap_dim("permute", dims[i], shape());
+    seen |= 1U << from;
+    sizes.set(i, size(from));
+    steps.set(i, strides(*this)[from]);
+    inverse.set(from, i);
+  }
+  require(dims.size() == shape().size() && seen + 1 == 1U << dim(),
+          "permute: {} does not name each dimension of {} once.", dims, shape());
+  return record("permute", view(*this, sizes, steps), {*this},
+                [inverse](const Tensor& grad) { return Gradients{grad.permute(inverse)}; });
+}
+
+Tensor Tensor::transpose(int dim0, int dim1) const {
+  const int a = wrap_dim("transpose", dim0, shape());
+  const int b = wrap_dim("transpose", dim1, shape());
+  Shape dims;
+  for (int i = 0; i < dim(); ++i) dims.push_back(i == a ? b : i == b ? a : i);
+  return permute(dims);
+}
+
+Tensor Tensor::narrow(int dim, std::int64_t start, std::int64_t length) const {
+  const int d = wrap_dim("narrow", dim, shape());
+  const std::int64_t first = start < 0 ? start + size(d) : start;
+  require(first >= 0 && length >= 0 && length <= size(d) - first,
+          "narrow: {} elements from {} do not fit in dimension {} of {}.", length, start, dim, shape());
+  const Tensor out = view(*this, with_size(shape(), d, length), strides(*this), first * strides(*this)[d]);
+  return record("narrow", out, {*this}, [source = shape(), d, first, length](const Tensor& grad) {
+    const Tensor whole = filled(source, 0, grad.dtype(), grad.device());
+    copy_into(whole.narrow(d, first, length), grad);
+    return Gradients{whole};
+  });
+}
+
+Tensor Tensor::operator[](std::int64_t row) const {
+  require(dim() > 0 && row >= -size(0) && row < size(0), "operator[]: a tensor of shape {} has no row {}.", shape(),
+          row);
+  return narrow(0, row, 1).squeeze(0);
+}
+
+Tensor Tensor::squeeze(int dim) const {
+  if (this->dim() == 0 && (dim == 0 || dim == -1)) return *this;
+  const int d = wrap_dim("squeeze", dim, shape());
+  return size(d) == 1 ? reshape(without_dim(shape(), d)) : *this;
+}
+
+Tensor Tensor::unsqueeze(int dim) const {
+  const int rank = this->dim() + 1;
+  require(dim >= -rank && dim < rank, "unsqueeze: a tensor of shape {} cannot get a dimension {}.", shape(), dim);
+  return reshape(with_dim(shape(), dim < 0 ? dim + rank : dim, 1));
+}
+
+Tensor Tensor::expand(const Shape& shape) const {
+  if (shape == this->shape()) return *this;
+  const int added = static_cast<int>(shape.size()) - dim();
+  require(added >= 0, "expand: {} has fewer dimensions than the tensor {}.", shape, this->shape());
+  Shape sizes = shape, steps = shape;
+  Dims spread;
+  for (int i = 0; i < std::ssize(shape); ++i) {
+    const std::int64_t own = i < added ? 1 : size(i - added);
+    if (shape[i] == -1 && i >= added) sizes.set(i, own);
+    require(sizes[i] == own || (own == 1 && sizes[i] >= 0), "expand: {} cannot become {}: only a size of 1 can grow.",
+            this->shape(), shape);
+    steps.set(i, sizes[i] == own && i >= added ? strides(*this)[i - added] : 0);
+    if (sizes[i] != own) spread.list.push_back(i);
+  }
+  return record("expand", view(*this, sizes, steps), {*this}, [source = this->shape(), spread](const Tensor& grad) {
+    return Gradients{(spread.list.size() == 0 ? grad : sum(grad, spread, true)).reshape(source)};
+  });
+}
+
+}  // namespace shoal
