@@ -1,0 +1,97 @@
+#include "nn/tree.h"
+
+#include <cxxabi.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <unordered_map>
+
+#include "engine/require.h"
+#include "engine/tensor_impl.h"
+
+namespace shoal::detail {
+
+std::string next_name(std::string_view& names) {
+  const std::size_t comma = std::min(names.find(','), names.size());
+  std::string_view name = names.substr(0, comma);
+  names.remove_prefix(std::min(comma + 1, names.size()));
+  name = name.substr(0, name.find_last_not_of(' ') + 1);
+  return std::string(name.substr(name.find_last_of(" >:*") + 1));  // of this->weight and Base::weight, too
+}
+
+ModuleTree::ModuleTree(const nn::Module& root) {
+  add(const_cast<nn::Module&>(root), "");  // visit() is not const, but only lists
+  const std::vector<std::size_t> firsts = first_of_each();
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const Member &first = tensors[firsts[i]], &again = tensors[i];
+    require(first.module == again.module || first.module->identity_ != again.module->identity_,
+            "Module: \"{}\" and \"{}\" belong to copies of one layer, which share their tensors. Construct each layer, "
+            "or use nn::clone(layer). To tie weights on purpose, assign one Parameter to another.",
+            first.name, again.name);
+  }
+}
+
+void ModuleTree::add(nn::Module& module, const std::string& prefix) {
+  modules.push_back(&module);
+  for (Member& member : members_of(module)) {
+    if (member.module) {
+      add(*member.module, prefix + member.name + ".");
+    } else {
+      tensors.push_back({prefix + member.name, &module, member.tensor, member.is_parameter});
+    }
+  }
+}
+
+std::vector<Member> ModuleTree::members_of(const nn::Module& module) {
+  nn::Visitor visitor;
+  const_cast<nn::Module&>(module).visit(visitor);
+  return std::move(visitor.found_);
+}
+
+ModuleTree ModuleTree::of_copy(const char* op, const nn::Module& copy) const {
+  ModuleTree tree(copy);
+  require(tree.tensors.size() == tensors.size(), "{}: a copy of the module lists {} tensors, but the module lists {}.",
+          op, tree.tensors.size(), tensors.size());
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    require(tree.tensors[i].tensor != tensors[i].tensor,
+            "{}: \"{}\" is reached through a reference or a pointer, so a copy of the module has none of its own. Hold "
+            "it by value.",
+            op, tensors[i].name);
+  }
+  return tree;
+}
+
+std::vector<std::size_t> ModuleTree::first_of_each() const {
+  std::unordered_map<const TensorImpl*, std::size_t> seen;
+  std::vector<std::size_t> firsts;
+  for (const Member& member : tensors) {
+    const std::size_t own = firsts.size();
+    firsts.push_back(member.tensor->defined() ? seen.try_emplace(&impl(*member.tensor), own).first->second : own);
+  }
+  return firsts;
+}
+
+void ModuleTree::renew_identity(nn::Module& module) {
+  static std::atomic<std::uint64_t> next = 0;
+  module.identity_ = next++;
+}
+
+std::string type_name(const std::type_info& type) {
+  const std::unique_ptr<char, void (*)(void*)> full(abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr),
+                                                    std::free);
+  const std::string name = full ? full.get() : type.name();
+  int depth = 0;  // of brackets, inside which "::" does not end a scope
+  for (std::size_t i = name.size(); i > 0; --i) {
+    depth += name[i - 1] == '>' ? 1 : name[i - 1] == '<' ? -1 : 0;
+    if (depth == 0 && name[i - 1] == ':') return name.substr(i);
+  }
+  return name;
+}
+
+void require_exact_type(const char* op, const nn::Module& module, const std::type_info& type) {
+  if (typeid(module) == type) return;
+  fail("{}: the module is a {} but was passed as a {}, so a copy would lose a part of it. Pass it as its own type.", op,
+       type_name(typeid(module)), type_name(type));
+}
+
+}  // namespace shoal::detail

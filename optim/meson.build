@@ -1,0 +1,2 @@
+sources += files('optimizer.cpp')
+install_headers('optimizer.h', subdir: 'shoal/optim')

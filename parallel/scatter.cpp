@@ -1,0 +1,37 @@
+// Step 1: cut the batch into shards and send one to each device. The gradient is a gather.
+#include <algorithm>
+
+#include "engine/copy.h"
+#include "engine/graph.h"
+#include "engine/recorder.h"
+#include "engine/require.h"
+#include "parallel/steps.h"
+
+namespace shoal::parallel {
+
+using namespace detail;
+
+std::vector<Tensor> scatter(const Tensor& tensor, const std::vector<Device>& devices, int dim) {
+  require(!devices.empty(), "scatter: the list of devices is empty.");
+  const Span span({Activity::phase, "scatter", tensor.device()});
+  const std::int64_t rows = tensor.size(wrap_dim("scatter", dim, tensor.shape()));
+  const std::int64_t count = std::clamp<std::int64_t>(rows, 1, std::ssize(devices));
+
+  std::vector<Tensor> shards;
+  for (std::int64_t i = 0, first = 0; i < count; ++i) {
+    const std::int64_t length = rows / count + (i < rows % count ? 1 : 0);
+    shards.push_back(tensor.detach().narrow(dim, first, length).to(devices[i]));
+    first += length;
+  }
+
+  record_many("scatter", shards, {&tensor, 1}, [source = tensor.device(), dim](Gradients& grads, const Node& node) {
+    for (std::size_t i = 0; i < grads.size(); ++i) {
+      const Slot& shard = node.outputs[i];
+      if (!grads[i].defined()) grads[i] = filled(shard.shape, 0, shard.dtype, source);  // its replica ignored it
+    }
+    return Gradients{gather(grads, source, dim)};
+  });
+  return shards;
+}
+
+}  // namespace shoal::parallel

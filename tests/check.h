@@ -1,0 +1,62 @@
+// What tests assert with.
+#pragma once
+
+#include <doctest/doctest.h>
+
+#include <cmath>
+#include <functional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "shoal.h"
+#include "tests/devices.h"
+
+namespace shoal::test {
+
+// Empty if the two have one shape and agree within `tolerance` of the larger of 1 and the expected value. NaN agrees
+// with NaN. Otherwise the first difference, in words.
+inline std::string difference(const Tensor& actual, const Tensor& expected, double tolerance = 1e-5) {
+  std::ostringstream text;
+  if (!actual.defined() || !expected.defined()) return actual.defined() == expected.defined() ? "" : "one is undefined";
+  if (actual.shape() != expected.shape()) {
+    text << "shape " << actual.shape() << ", expected " << expected.shape();
+    return text.str();
+  }
+  const auto a = actual.to_vector<double>(), b = expected.to_vector<double>();
+  for (std::size_t i = 0; i < a.size(); ++i) {
+    const bool close = std::isfinite(b[i]) && std::abs(a[i] - b[i]) <= tolerance * std::max(1.0, std::abs(b[i]));
+    if (close || a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]))) continue;
+    text.precision(12);
+    text << "element " << i << " is " << a[i] << ", expected " << b[i];
+    break;
+  }
+  return text.str();
+}
+
+// The text of the Error that `body` throws, at the latest when the current device is waited for.
+inline std::string error_of(const std::function<void()>& body) {
+  try {
+    body();
+    synchronize(current_device());
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "(no Error)";
+}
+
+// Empty if `text` has every one of `words`; otherwise what it lacks.
+inline std::string lacking(const std::string& text, const std::vector<std::string>& words) {
+  for (const std::string& word : words) {
+    if (text.find(word) == std::string::npos) return std::string("no \"").append(word).append("\" in: ").append(text);
+  }
+  return "";
+}
+
+}  // namespace shoal::test
+
+// CHECK_CLOSE(actual, expected[, tolerance])
+#define CHECK_CLOSE(...) CHECK(::shoal::test::difference(__VA_ARGS__) == "")
+// CHECK_ERROR(expression, words that the message must have...)
+#define CHECK_ERROR(expression, ...) \
+  CHECK(::shoal::test::lacking(::shoal::test::error_of([&] { static_cast<void>(expression); }), {__VA_ARGS__}) == "")

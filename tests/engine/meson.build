@@ -1,0 +1,2 @@
+suites += {'engine': files('autograd_test.cpp')}
+device_suites += 'engine'

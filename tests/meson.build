@@ -1,0 +1,15 @@
+# One program per suite. Those in `device_suites` run again on simulated and on real GPUs: see devices.h.
+test_main = static_library('test_main', 'main.cpp', dependencies: [shoal_dep, doctest_dep],
+  override_options: ['optimization=0'])
+test_deps = [shoal_dep, fmt_dep, doctest_dep, declare_dependency(link_with: test_main)]
+
+suites = {}
+device_suites = []
+subdir('engine')
+
+test_programs = {}
+foreach name, suite_sources : suites
+  program = executable('test_' + name, suite_sources, dependencies: test_deps, override_options: ['optimization=0'])
+  test_programs += {name: program}
+  test(name, program, suite: 'cpu', timeout: 600)
+endforeach
