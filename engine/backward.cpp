@@ -11,6 +11,7 @@
 #include "engine/recorder.h"
 #include "engine/require.h"
 #include "engine/signal.h"
+#include "engine/watch.h"
 #include "engine/workers.h"
 
 namespace shoal {
@@ -56,6 +57,8 @@ class Pass {
 
   void run(Tensor grad) {
     if (listening()) report([&](Listener& listener) { listener.graph(order_); });
+    const auto watched = std::find_if(order_.begin(), order_.end(), [](Node* node) { return node->watch != nullptr; });
+    if (watched != order_.end()) observer_ = (*watched)->watch->begin(order_, grad);
     steps_.at(root_.node.get()).grads[root_.slot] = std::move(grad);
     FirstFailure failure;
     fork_join(threads_.size(), [&](std::size_t i) {
@@ -64,6 +67,7 @@ class Pass {
       progress_.notify();
     });
     failure.rethrow();
+    if (observer_) observer_->finish();
   }
 
  private:
@@ -140,6 +144,7 @@ class Pass {
             results.size(), node.inputs.size());
     step.grads.clear();
     if (!retain_graph_) node.release();
+    if (observer_) observer_->ran(node);
 
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (node.needs(i)) deliver(std::move(results[i]), node.inputs[i], node, step);
@@ -184,6 +189,7 @@ class Pass {
   std::atomic<bool> failed_ = false;
   std::mutex mail_mutex_;
   Signal progress_;
+  std::unique_ptr<PassObserver> observer_;
 };
 
 }  // namespace

@@ -12,6 +12,7 @@ namespace shoal::detail {
 
 class Checkpoint;
 class Peers;
+class Watch;
 
 struct ThreadState {
   Device device = "cpu";
@@ -24,6 +25,7 @@ struct ThreadState {
   Checkpoint* checkpoint = nullptr;  // takes over what ops save
   Peers* peers = nullptr;            // with whom BatchNorm joins its statistics
   std::shared_ptr<void> replicas{};  // what a checkpoint's body may refer to, and so must keep alive
+  std::shared_ptr<Watch> watch{};    // goes on every node that is recorded
 };
 
 ThreadState& thread_state();
