@@ -1,5 +1,7 @@
 #include "ops/normalize.h"
 
+#include <tuple>
+
 #include "engine/checkpoint.h"
 #include "ops/index.h"
 #include "ops/math.h"
@@ -38,10 +40,14 @@ Tensor join(const Op& op, const Tensor& moments, const Tensor& like, const Tenso
             const Tensor& running_var, const BatchNormOptions& options) {
   Tensor stats = empty({moments.size(1)}, like);
   const bool update = running_mean.defined() && !thread_state().replaying;
-  op->join_moments(stats, update ? running_mean : Tensor(), running_var, as_contiguous(moments), options.momentum,
-                   options.eps);
-  if (update) mark_changed(running_mean);
-  if (update) mark_changed(running_var);
+  const Tensor means = update ? as_contiguous(running_mean) : Tensor();
+  const Tensor variances = update ? as_contiguous(running_var) : Tensor();
+  op->join_moments(stats, means, variances, as_contiguous(moments), options.momentum, options.eps);
+  if (!update) return stats;
+  for (const auto& [running, updated] : {std::tie(running_mean, means), std::tie(running_var, variances)}) {
+    if (!is_contiguous(running)) copy_into(running, updated);
+    mark_changed(running);
+  }
   return stats;
 }
 
@@ -58,9 +64,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   op.require(running_mean.defined() == running_var.defined() && (running_mean.defined() || options.training),
              "it needs both running_mean and running_var, or in training neither.");
   for (const Tensor& running : {running_mean, running_var}) {
-    if (!running.defined()) continue;
-    per_feature(op, x, 1, running, 0);
-    op.require(is_contiguous(running), "the running statistics must be contiguous.");
+    if (running.defined()) per_feature(op, x, 1, running, 0);
   }
   const Tensor table = as_table(x, 1), scale = per_feature(op, x, 1, weight, 1), shift = per_feature(op, x, 1, bias, 0);
   const std::int64_t channels = x.size(1);
