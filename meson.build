@@ -24,6 +24,7 @@ subdir('engine')
 subdir('ops')
 subdir('nn')
 subdir('optim')
+subdir('data')
 subdir('parallel')
 install_headers('shoal.h', subdir: 'shoal')
 

@@ -1,11 +1,14 @@
 // All of shoal's public API.
 #pragma once
 
+#include "data/files.h"
+#include "data/loader.h"
 #include "engine/autograd.h"
 #include "engine/random.h"
 #include "engine/tensor.h"
 #include "nn/init.h"
 #include "nn/layers.h"
+#include "nn/safetensors.h"
 #include "nn/sequential.h"
 #include "ops/conv.h"
 #include "ops/create.h"

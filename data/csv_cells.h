@@ -1,0 +1,128 @@
+// Cutting CSV text into rows and cells, and reading a cell as a number.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstddef>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+namespace shoal::detail::csv {
+
+// Reads rows from text whose lines end in \n or \r\n. Cells are views of the text, without the quotes
+// and blanks around them. The separator ' ' stands for any run of blanks.
+class Rows {
+ public:
+  Rows(std::string_view text, char separator)
+      : at_(text.data()), end_(text.data() + text.size()), separator_(separator) {}
+
+  bool done() const { return at_ == end_; }
+  std::string_view rest() const { return {at_, end_}; }
+
+  void next(std::vector<std::string_view>& cells) {
+    cells.clear();
+    for (bool more = true; more;) {
+      at_ = after_blanks(at_);
+      cells.push_back(at_ != end_ && *at_ == '"' ? quoted_cell() : plain_cell());
+      if (separator_ == ' ') at_ = after_blanks(at_);
+      more = at_ != end_ && *at_ != '\n';
+      if (at_ != end_ && (!more || separator_ != ' ')) ++at_;
+    }
+  }
+
+  // Passes over a row and returns its text. Only a row with a quote has to be cut up to find its end.
+  std::string_view skip(std::vector<std::string_view>& scratch) {
+    const char* start = at_;
+    const std::string_view line = rest().substr(0, rest().find('\n'));
+    if (line.find('"') == std::string_view::npos) {
+      at_ += std::min(line.size() + 1, rest().size());
+    } else {
+      next(scratch);
+    }
+    return {start, at_};
+  }
+
+ private:
+  bool is_blank(char c) const { return c == ' ' || c == '\r' || (c == '\t' && separator_ != '\t'); }
+  const char* after_blanks(const char* from) const {
+    while (from != end_ && is_blank(*from)) ++from;
+    return from;
+  }
+  bool ends_cell(const char* at) const {
+    return at == end_ || *at == separator_ || *at == '\n' || (separator_ == ' ' && is_blank(*at));
+  }
+  std::string_view trimmed(const char* first, const char* last) const {
+    while (first != last && is_blank(*first)) ++first;
+    while (first != last && is_blank(last[-1])) --last;
+    return {first, last};
+  }
+
+  std::string_view plain_cell() {
+    const char* first = at_;
+    const char* last = first;
+    while (!ends_cell(last)) ++last;
+    at_ = last;
+    return trimmed(first, last);
+  }
+
+  // A quote that does not close at the end of a cell is an ordinary character, and swallows no rows.
+  std::string_view quoted_cell() {
+    const char* close = std::find(at_ + 1, end_, '"');
+    while (end_ - close > 1 && close[1] == '"') close = std::find(close + 2, end_, '"');
+    if (close == end_) return plain_cell();
+    const char* after = separator_ == ' ' ? close + 1 : after_blanks(close + 1);
+    if (!ends_cell(after)) return plain_cell();
+    const std::string_view cell = trimmed(at_ + 1, close);
+    at_ = after;
+    return cell;
+  }
+
+  const char* at_;
+  const char* end_;
+  char separator_;
+};
+
+struct Number {
+  double value;
+  bool decimal_comma;
+};
+
+inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
+inline std::optional<double> parse_plain_number(std::string_view text) {
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return value;
+}
+
+// Takes a decimal point or comma, and a plus or a typographic minus in front.
+inline std::optional<Number> parse_number(std::string_view cell) {
+  if (const auto value = parse_plain_number(cell)) return Number{*value, false};
+  constexpr std::string_view minus = "\u2212";
+  const bool negative = cell.starts_with(minus);
+  if (negative || cell.starts_with('+')) {
+    cell.remove_prefix(negative ? minus.size() : 1);
+    if (cell.starts_with('-')) return std::nullopt;
+  }
+  std::array<char, 64> respelled;
+  const std::size_t comma = cell.find(',');
+  if (comma != std::string_view::npos) {
+    if (cell.size() > respelled.size() || comma + 1 == cell.size() || !is_digit(cell[comma + 1])) return std::nullopt;
+    std::ranges::copy(cell, respelled.begin());
+    respelled[comma] = '.';
+    cell = {respelled.data(), cell.size()};
+  }
+  const auto value = parse_plain_number(cell);
+  if (!value) return std::nullopt;
+  return Number{negative ? -*value : *value, comma != std::string_view::npos};
+}
+
+// The line, from 1, on which `part` of `text` starts.
+inline std::ptrdiff_t line_of(std::string_view text, std::string_view part) {
+  return 1 + std::count(text.data(), part.data(), '\n');
+}
+
+}  // namespace shoal::detail::csv

@@ -1,0 +1,15 @@
+// The readers of data/files.h on bytes in memory, which is where the fuzzers call them.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "data/files.h"
+
+namespace shoal::detail {
+
+Tensor parse_idx(std::string_view bytes);
+Tensor parse_npy(std::string_view bytes);
+data::Table parse_csv(std::string bytes, const data::CsvOptions& options = {});
+
+}  // namespace shoal::detail

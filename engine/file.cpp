@@ -1,0 +1,78 @@
+// Whole-file reads and all-or-nothing writes, on stdio and fsync.
+#include "engine/file.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <random>
+#include <system_error>
+
+namespace shoal::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+void check(bool succeeded, std::string_view action) {
+  if (succeeded) return;
+  const int cause = errno;
+  fail("cannot {}: {}", action, std::generic_category().message(cause));
+}
+
+}  // namespace
+
+std::string read_file(const fs::path& path) {
+  const File file(std::fopen(path.c_str(), "rbe"));
+  check(file != nullptr, "open the file");
+  std::error_code no_size;  // a pipe has none
+  const auto size = fs::file_size(path, no_size);
+  std::string bytes(no_size ? 1 << 16 : size + 1, '\0');
+  std::size_t used = 0;
+  while ((used += std::fread(&bytes[used], 1, bytes.size() - used, file.get())) == bytes.size()) {
+    bytes.resize(2 * used);
+  }
+  check(std::ferror(file.get()) == 0, "read the file");
+  bytes.resize(used);
+  return bytes;
+}
+
+std::string excerpt(std::string_view text) {
+  std::size_t length = std::min<std::size_t>(text.size(), 60);
+  while (length > 0 && length < text.size() && (text[length] & 0xC0) == 0x80) --length;  // whole UTF-8 characters
+  std::string shown(text.substr(0, length));
+  std::ranges::replace_if(
+      shown, [](unsigned char c) { return c < ' ' || c == 0x7F; }, '?');
+  return fmt::format("\"{}{}\"", shown, length < text.size() ? "..." : "");
+}
+
+AtomicFile::AtomicFile(const fs::path& path) {
+  std::error_code error;
+  const fs::file_status old = fs::status(path, error);
+  require(!fs::exists(old) || fs::is_regular_file(old), "it is a folder or a device. Give the name of a file.");
+  // Through a symbolic link it is the file that is replaced, not the link.
+  target_ = fs::exists(old) ? fs::canonical(path, error) : fs::absolute(path, error);
+  require(!error && target_.has_filename(), "it is not the name of a file");
+  temporary_ = target_.parent_path() / fmt::format(".shoal-{}-{:08x}.tmp", getpid(), std::random_device()());
+  file_.reset(std::fopen(temporary_.c_str(), "wbxe"));
+  check(file_ != nullptr, "create a file in its folder");
+  if (fs::exists(old)) fs::permissions(temporary_, old.permissions(), error);
+}
+
+AtomicFile::~AtomicFile() {
+  std::error_code ignored;
+  if (!temporary_.empty()) fs::remove(temporary_, ignored);
+}
+
+void AtomicFile::write(std::string_view bytes) {
+  check(bytes.empty() || std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) == bytes.size(), "write the file");
+}
+
+void AtomicFile::commit() {
+  check(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0, "write the file");
+  check(std::rename(temporary_.c_str(), target_.c_str()) == 0, "replace the file");
+  temporary_.clear();
+  // The new name survives a power cut once the folder is synced. Not every file system can do that.
+  if (const File folder{std::fopen(target_.parent_path().c_str(), "re")}) fsync(fileno(folder.get()));
+}
+
+}  // namespace shoal::detail

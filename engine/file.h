@@ -1,0 +1,54 @@
+// Reading a whole file, and replacing one so that a crash or a full disk leaves the old one whole.
+#pragma once
+
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "engine/require.h"
+
+namespace shoal::detail {
+
+// Runs `body`, and puts the operation and the file in front of the text of any Error from it.
+template <class Body>
+auto naming_file(std::string_view operation, const std::filesystem::path& path, const Body& body) {
+  try {
+    return body();
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error& error) {
+    fail("{}: {}: {}", operation, path.string(), error.what());
+  }
+}
+
+// All the bytes of a file or a pipe.
+std::string read_file(const std::filesystem::path& path);
+
+// A file's own text as an error message can show it: quoted, short and free of control characters.
+std::string excerpt(std::string_view text);
+
+struct CloseFile {
+  void operator()(std::FILE* file) const { static_cast<void>(std::fclose(file)); }
+};
+using File = std::unique_ptr<std::FILE, CloseFile>;
+
+// Writes beside `path`, and takes its place in commit(). Without a commit nothing changes.
+class AtomicFile {
+ public:
+  explicit AtomicFile(const std::filesystem::path& path);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(std::string_view bytes);
+  void commit();
+
+ private:
+  std::filesystem::path target_;
+  std::filesystem::path temporary_;  // empty once committed
+  File file_;
+};
+
+}  // namespace shoal::detail

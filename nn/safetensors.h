@@ -1,0 +1,21 @@
+// Weights and training state on disk, in the safetensors format that PyTorch programs read and write.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "nn/state_dict.h"
+
+namespace shoal {
+
+// All or nothing: a kill or a full disk leaves the old file whole.
+void save(const StateDict& state, const std::filesystem::path& path);
+// The tensors go to the current device. F16 and BF16 widen to float32, and integers other than U8 to int64.
+StateDict load(const std::filesystem::path& path);
+
+// The same tensors with `prefix` before each name, so that a model's and an optimizer's can share one file.
+StateDict add_prefix(const std::string& prefix, const StateDict& state);
+// The tensors whose names start with `prefix`, without it.
+StateDict under_prefix(const std::string& prefix, const StateDict& state);
+
+}  // namespace shoal
