@@ -5,7 +5,9 @@ test_deps = [shoal_dep, fmt_dep, doctest_dep, declare_dependency(link_with: test
 
 suites = {}
 device_suites = []
+subdir('data')
 subdir('engine')
+subdir('golden')
 
 test_programs = {}
 foreach name, suite_sources : suites

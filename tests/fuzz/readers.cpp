@@ -1,0 +1,47 @@
+// libFuzzer's entry to the reader that $READER names. Any bytes must give an Error, or a result whose
+// size is in line with theirs.
+#include <cstdint>
+#include <cstdlib>
+#include <string>
+#include <string_view>
+
+#include "data/parse.h"
+#include "nn/safetensors_parse.h"
+
+namespace {
+
+void expect(bool condition) {
+  if (!condition) std::abort();
+}
+
+std::int64_t elements_read(std::string_view reader, std::string_view bytes) {
+  using namespace shoal::detail;
+  if (reader == "idx") return parse_idx(bytes).numel() / (bytes.starts_with('\x1F') ? 1032 : 1);  // deflate's limit
+  if (reader == "npy") return parse_npy(bytes).numel();
+  if (reader == "safetensors") {
+    std::int64_t count = 0;
+    for (const auto& named : parse_safetensors(bytes)) count += named.second.numel();
+    return count;
+  }
+  expect(reader == "csv");
+  // The length picks the options, so that every input is also a file that can be read by hand.
+  shoal::data::CsvOptions options;
+  if (bytes.size() % 4 == 1) options.columns = {"b"};
+  if (bytes.size() % 8 == 2) options = {.separator = ' ', .decimal = ',', .header = bytes.size() % 16 == 2};
+  const shoal::data::Table table = parse_csv(std::string(bytes), options);
+  expect(table.values.size(0) > 0 && table.values.size(1) == std::ssize(table.columns));
+  return table.values.numel();
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
+  static const char* const reader = std::getenv("READER");
+  expect(reader != nullptr);
+  try {
+    expect(elements_read(reader, {data, size}) <= static_cast<std::int64_t>(size));
+  } catch (const shoal::Error& error) {
+    expect(*error.what() != '\0');
+  }
+  return 0;
+}
