@@ -36,6 +36,11 @@ shoal_lib = shared_library('shoal', sources,
   install: true)
 shoal_dep = declare_dependency(link_with: shoal_lib, include_directories: root, dependencies: threads_dep)
 meson.override_dependency('shoal', shoal_dep)
+shoal_run = executable('shoal-run', shoal_run_sources,
+  dependencies: [shoal_dep, fmt_dep, cli_dep],
+  override_options: ['optimization=1'],
+  install_rpath: get_option('prefix') / get_option('libdir'),
+  install: true)
 import('pkgconfig').generate(
   name: 'shoal',
   description: 'Tensors, autograd and parallel training in C++20',

@@ -20,3 +20,4 @@
 #include "ops/reduce.h"
 #include "optim/optimizer.h"
 #include "parallel/data_parallel.h"
+#include "parallel/distributed.h"

@@ -4,6 +4,7 @@ program_options = ['optimization=1']
 
 examples = {}
 foreach name : [
+  'distributed',
 ]
   examples += {name: executable(name, name + '.cpp', dependencies: program_deps, override_options: program_options)}
 endforeach

@@ -2,3 +2,8 @@ sources += files(
   'data_parallel.cpp', 'gather.cpp', 'parallel_apply.cpp', 'replica_peers.cpp', 'replicate.cpp', 'scatter.cpp',
 )
 install_headers('data_parallel.h', 'nested.h', 'steps.h', subdir: 'shoal/parallel')
+
+subdir('comm')
+sources += files('distributed/gradient_sync.cpp', 'distributed/reducer.cpp', 'distributed/wrapper.cpp')
+install_headers('distributed.h', 'process_group.h', subdir: 'shoal/parallel')
+shoal_run_sources = files('launch/children.cpp', 'launch/job.cpp', 'launch/main.cpp')

@@ -8,6 +8,7 @@ device_suites = []
 subdir('data')
 subdir('engine')
 subdir('golden')
+subdir('parallel/comm')
 
 test_programs = {}
 foreach name, suite_sources : suites
@@ -15,3 +16,4 @@ foreach name, suite_sources : suites
   test_programs += {name: program}
   test(name, program, suite: 'cpu', timeout: 600)
 endforeach
+subdir('parallel/launch')

@@ -1,0 +1,164 @@
+// The ring between processes, over Gloo's TCP transport. It uses Gloo's sends and receives, not its collectives: a
+// wait on one's own buffer can be ended when the control channel loses a rank, and a wait inside a collective cannot.
+#include <gloo/transport/context.h>
+#include <gloo/transport/tcp/device.h>
+#include <pthread.h>
+#include <sched.h>
+
+#include <csignal>
+#include <future>
+#include <thread>
+
+#include "engine/backend.h"
+#include "engine/copy.h"
+#include "engine/tensor_impl.h"
+#include "parallel/comm/environment.h"
+#include "parallel/comm/ring.h"
+#include "parallel/comm/wire.h"
+
+namespace shoal::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using Buffer = std::unique_ptr<gloo::transport::UnboundBuffer>;
+
+// Gloo writes to its sockets with writev, so a dead peer raises SIGPIPE, on its I/O thread or on the caller's.
+class NoSigpipe {
+ public:
+  NoSigpipe() {
+    sigemptyset(&pipe_);
+    sigaddset(&pipe_, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &pipe_, &previous_);
+  }
+  NoSigpipe(const NoSigpipe&) = delete;
+  NoSigpipe& operator=(const NoSigpipe&) = delete;
+  ~NoSigpipe() {
+    const timespec now{};
+    sigtimedwait(&pipe_, nullptr, &now);
+    pthread_sigmask(SIG_SETMASK, &previous_, nullptr);
+  }
+
+ private:
+  sigset_t pipe_{}, previous_{};
+};
+
+// The I/O thread inherits the signal mask and the scheduling policy of the thread that makes the device. Without
+// SCHED_BATCH it preempts a sender that holds a pair's lock, and spins on that lock for a scheduler tick.
+std::shared_ptr<gloo::transport::Device> open_device(const std::string& host) {
+  gloo::transport::tcp::attr attributes;
+  attributes.hostname = host;
+  if (host != loopback) attributes.iface = process_variable("GLOO_SOCKET_IFNAME").value_or("");
+  const auto open = [&] {
+    const NoSigpipe no_sigpipe;
+    const sched_param priority{};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
+    return gloo::transport::tcp::CreateDevice(attributes);
+  };
+  return std::async(std::launch::async, open).get();
+}
+
+class GlooRing final : public Ring {
+ public:
+  GlooRing(Control& control, std::vector<Device> devices, const std::string& host) : Ring(control, std::move(devices)) {
+    guarded([&] {
+      context_ = open_device(host)->createContext(control.rank(), control.size());
+      context_->setTimeout(std::min<std::chrono::milliseconds>(control.timeout(), 24h));
+      for (const int peer : control.others()) {
+        const std::vector<char> address = context_->createPair(peer)->address().bytes();
+        control.post(peer, {Message::Type::setup, std::string(address.begin(), address.end())});
+      }
+      watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
+      for (const int peer : control.others()) {
+        const std::string address = control.receive(peer, Message::Type::setup).bytes;
+        context_->getPair(peer)->connect({address.begin(), address.end()});
+      }
+      control.exchange("");  // a rank that left at once would close connections that others are still opening
+    });
+  }
+
+  const char* name() const override { return "gloo"; }
+
+  Pending send_recv(const Tensor& outgoing, int to, const Tensor& incoming, int from) override {
+    const auto on_host = [](const Tensor& tensor) { return !tensor.defined() || backend(tensor.device()).on_host(); };
+    const Tensor source = on_host(outgoing) ? outgoing : copy_of(outgoing, "cpu");
+    const Tensor target = on_host(incoming) ? incoming : empty(incoming.shape(), incoming.dtype(), "cpu");
+    guarded([&] { transfer(source, to, target, from); });
+    if (!on_host(incoming)) copy_into(incoming, target);
+    return {};
+  }
+
+ private:
+  void transfer(const Tensor& source, int to, const Tensor& target, int from) {
+    {
+      const std::lock_guard lock(mutex_);
+      if (target.defined()) receiving_ = context_->createUnboundBuffer(data(target), byte_size(target));
+      if (source.defined()) sending_ = context_->createUnboundBuffer(data(source), byte_size(source));
+      deadline_ = after(control().timeout());
+    }
+    // Transfers between two ranks are made in one order, so one slot serves them all. Only the watchdog keeps time:
+    // Gloo's own time-out would close the connections, and the peers would blame this rank.
+    constexpr std::uint64_t slot = 0;
+    constexpr std::chrono::milliseconds never = std::chrono::years(2);
+    if (receiving_) receiving_->recv(from, slot);
+    if (sending_) sending_->send(to, slot);
+    const bool done = (!receiving_ || receiving_->waitRecv(never)) && (!sending_ || sending_->waitSend(never));
+    if (!done) throw control().fault() ? control().transport_failed("aborted") : control().time_out();
+    drop_buffers();
+  }
+
+  // Once a buffer is destroyed, Gloo no longer touches its memory.
+  void drop_buffers() {
+    const std::lock_guard lock(mutex_);
+    receiving_.reset();
+    sending_.reset();
+    deadline_ = Deadline::max();
+  }
+
+  // Turns Gloo's exceptions, which name no rank, into the group's.
+  void guarded(FunctionRef<void()> body) {
+    const NoSigpipe no_sigpipe;
+    try {
+      body();
+    } catch (const GroupFailure&) {
+      drop_buffers();
+      throw;
+    } catch (const std::exception& error) {
+      drop_buffers();
+      throw control().transport_failed(error.what());
+    }
+  }
+
+  void watch(const std::stop_token& stop) {
+    std::condition_variable_any tick;
+    std::unique_lock lock(mutex_);
+    while (!stop.stop_requested()) {
+      tick.wait_for(lock, stop, 100ms, [] { return false; });
+      const bool broken = control().fault().has_value();
+      if (broken || passed(deadline_)) {
+        if (receiving_) receiving_->abortWaitRecv();
+        if (sending_) sending_->abortWaitSend();
+      }
+      // Closing ends a wait for a connection, and stops the I/O thread from spinning on data that nobody will take.
+      if (broken) close_pairs();
+    }
+  }
+
+  void close_pairs() {
+    for (const int peer : control().others()) context_->getPair(peer)->close();
+  }
+
+  std::shared_ptr<gloo::transport::Context> context_;
+  std::mutex mutex_;  // guards the next three against the watchdog
+  Buffer sending_, receiving_;
+  Deadline deadline_ = Deadline::max();
+  std::jthread watchdog_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> gloo_communicator(Control& control, std::vector<Device> devices,
+                                                const std::string& host) {
+  return std::make_unique<GlooRing>(control, std::move(devices), host);
+}
+
+}  // namespace shoal::detail

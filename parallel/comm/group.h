@@ -1,0 +1,87 @@
+// One rank's side of a group. Every call has two halves: the ranks agree on it over the control channel, and then the
+// communicator moves the payload. So a disagreement is an Error, and never a hang or a wrong sum.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "engine/function_ref.h"
+#include "parallel/comm/communicator.h"
+
+namespace shoal::detail {
+
+class Reducer;
+
+class Group {
+ public:
+  // `connect` makes the communicator, on all ranks at once. A group of one needs none.
+  Group(std::shared_ptr<Control> control, Device device, FunctionRef<std::unique_ptr<Communicator>()> connect);
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group();
+
+  int rank() const { return control_->rank(); }
+  int size() const { return control_->size(); }
+  Device device() const { return device_; }
+  const char* communicator_name() const { return communicator_ ? communicator_->name() : "none"; }
+
+  // Runs one operation on this thread, after all that were started before. If it fails halfway, the group fails on
+  // every rank. `operation` is a literal.
+  void run(const char* operation, FunctionRef<Pending()> body);
+  // The same on the group's own thread. Call what the future gives before using the payload.
+  std::future<Pending> start(const char* operation, std::function<Pending()> body);
+
+  // The next three are for use inside an operation.
+  // Checks that every rank describes the same call, and gives all ranks' notes.
+  std::vector<std::string> agree(const std::string& call, const std::string& note = {});
+  Communicator& communicator() const { return *communicator_; }
+  // Either half may be left out, with a rank of -1. Gives what arrived. `outgoing` is contiguous and on device().
+  Tensor send_recv(const Tensor& outgoing, int to, int from);
+
+  // An operation that is nothing but agree().
+  std::vector<std::string> exchange(const char* operation, const std::string& call, const std::string& note = {});
+
+  // Ends this rank's membership. With a reason, the other ranks fail with it.
+  void leave(const std::string& reason = {});
+
+  // Shared by all the modules that this rank has wrapped in DistributedDataParallel.
+  std::weak_ptr<Reducer> reducer;
+
+ private:
+  Pending execute(const char* operation, FunctionRef<Pending()> body, bool in_background);
+  [[noreturn]] void out_of_step(const std::string& own, const Message& other);
+  void serve();
+
+  std::shared_ptr<Control> control_;
+  Device device_;
+  std::unique_ptr<Communicator> communicator_;
+  std::uint64_t calls_ = 0;
+  int exceptions_at_start_ = std::uncaught_exceptions();
+
+  std::mutex caller_mutex_;  // one caller at a time
+  std::mutex queue_mutex_;
+  std::condition_variable queue_changed_;
+  std::deque<std::packaged_task<Pending()>> queue_;  // the front one is running
+  bool stopping_ = false;
+  std::thread thread_;  // started on first use
+};
+
+struct GroupAccess {
+  static parallel::ProcessGroup handle(std::shared_ptr<Group> group) {
+    return parallel::ProcessGroup(std::move(group));
+  }
+  static const std::shared_ptr<Group>& group(const parallel::ProcessGroup& handle) { return handle.group_; }
+};
+
+// ProcessGroup::all_gather. The ranks must also agree on `purpose`, which ends the call's description.
+Tensor all_gather(const std::shared_ptr<Group>& group, const Tensor& part, std::string_view purpose);
+// Whether a node of the autograd graph has a gradient that all ranks must compute together.
+bool is_collective(const Node& node);
+
+}  // namespace shoal::detail

@@ -1,0 +1,259 @@
+// One backward pass of DistributedDataParallel.
+//
+// At its start the ranks exchange their row counts, and which parameters their graphs hold. Rank r scales the gradient
+// of its loss by its share of the rows, so the true gradient is the plain sum over the ranks, even where BatchNorm or
+// all_gather has mixed them. The gradients are packed into buckets, last layer first, and each bucket is all-reduced as
+// soon as it is complete, while the pass goes on.
+#include <algorithm>
+#include <numeric>
+
+#include "engine/copy.h"
+#include "engine/recorder.h"
+#include "ops/math.h"
+#include "parallel/comm/wire.h"
+#include "parallel/distributed/reducer.h"
+
+namespace shoal::detail {
+namespace {
+
+template <class T>
+std::shared_ptr<T> require_wrapper(const std::weak_ptr<T>& part) {
+  std::shared_ptr<T> alive = part.lock();
+  require(alive != nullptr,
+          "backward: the DistributedDataParallel that computed this loss has been destroyed, so the gradients would "
+          "not be synchronized. Keep it until backward() returns.");
+  return alive;
+}
+
+// What a rank tells the others at the start of a pass.
+struct Report {
+  std::vector<std::int64_t> rows;  // of each forward call
+  std::string contributes;         // by parameter: whether the rank has, or is about to get, a gradient to sum
+  bool compare_weights = false;
+
+  std::string encode() const {
+    std::string bytes = pack(compare_weights, contributes);
+    for (const std::int64_t count : rows) bytes += pack(count);
+    return bytes;
+  }
+  static Report decode(const std::string& bytes) {
+    Unpacker fields(bytes);
+    Report report;
+    report.compare_weights = fields.read<bool>();
+    report.contributes = fields.string();
+    while (fields.complete() && !fields.rest().empty()) report.rows.push_back(fields.read<std::int64_t>());
+    return report;
+  }
+  std::int64_t total_rows() const { return std::accumulate(rows.begin(), rows.end(), std::int64_t{0}); }
+};
+
+// This rank's share of the rows. The shares of all ranks add up to 1.
+double share_of_rows(const std::vector<Report>& reports, int rank) {
+  std::int64_t total = 0;
+  for (const Report& report : reports) total += report.total_rows();
+  if (total == 0) return 1.0 / static_cast<double>(reports.size());
+
+  // One weight serves the whole loss. With several calls it is right for a sum of means and for one mean over all the
+  // rows alike only if every call's rows are dealt in the same proportions.
+  const Report& some = *std::ranges::max_element(reports, {}, &Report::total_rows);
+  for (const Report& other : reports) {
+    if (other.rows.size() != some.rows.size()) continue;
+    for (std::size_t call = 0; call < some.rows.size(); ++call) {
+      if (other.rows[call] * some.total_rows() == some.rows[call] * other.total_rows()) continue;
+      fail(
+          "backward: the loss comes from {} calls of DistributedDataParallel whose rows are dealt in different "
+          "proportions (rank {} has {}, rank {} has {}), so no one weight gives their mean. Compute each term with "
+          "loss(), or call backward() on each.",
+          some.rows.size(), &some - reports.data(), listed(some.rows, " and "), &other - reports.data(),
+          listed(other.rows, " and "));
+    }
+  }
+  return static_cast<double>(reports[rank].total_rows()) / static_cast<double>(total);
+}
+
+class GradientSync final : public PassObserver {
+ public:
+  GradientSync(std::shared_ptr<Reducer> reducer, std::span<Node* const> order, Tensor& root_grad)
+      : reducer_(std::move(reducer)),
+        group_(reducer_->group()),
+        parameters_(reducer_->parameters()),
+        in_graph_(parameters_.size()),
+        bucket_of_(parameters_.size()) {
+    const std::vector<const ForwardCall*> calls = survey(order);
+    const bool sums = check_calls(calls);
+    const std::vector<Report> reports = exchange_reports(calls, sums);
+    if (!sums) weigh(root_grad, share_of_rows(reports, group_.rank()));
+    fill_buckets(reports);
+  }
+  GradientSync(const GradientSync&) = delete;
+  GradientSync& operator=(const GradientSync&) = delete;
+  // After a failure, nothing may go on writing to gradients that the user can see.
+  ~GradientSync() override { wait_for_buckets(); }
+
+  void ran(const Node& node) override {
+    if (buckets_.size() < 2) return;
+    const std::lock_guard lock(mutex_);
+    if (is_collective(node)) --collectives_left_;
+    if (const auto index = reducer_->index_of(node); index && bucket_of_[*index] != nullptr)
+      --bucket_of_[*index]->missing;
+    // All ranks must make their calls in one order, whatever their graphs: first the collective nodes, then the
+    // buckets by index. The last has nothing to overlap with, so finish() reduces it without a change of thread.
+    while (collectives_left_ == 0 && next_ + 1 < buckets_.size() && buckets_[next_].missing == 0) {
+      Bucket& bucket = buckets_[next_];
+      bucket.issued = group_.start("backward", pack_next());
+    }
+  }
+
+  void finish() override {
+    while (next_ < buckets_.size()) group_.run("backward", pack_next());
+    wait_for_buckets().rethrow();
+  }
+
+ private:
+  struct Bucket {
+    std::vector<std::size_t> parameters;
+    std::size_t bytes = 0;
+    int missing = 0;  // gradients that the pass has yet to complete
+    Tensor flat{};    // held until the transfer is over
+    std::future<Pending> issued{};
+  };
+
+  // Finds the pass's parameters, collective nodes and forward calls.
+  std::vector<const ForwardCall*> survey(std::span<Node* const> order) {
+    std::vector<const ForwardCall*> calls;
+    for (const Node* node : order) {
+      if (is_collective(*node)) ++collectives_left_;
+      const auto* mark = dynamic_cast<const Mark*>(node->watch.get());
+      if (mark == nullptr) continue;
+      require(mark->reducer.lock() == reducer_,
+              "backward: the loss comes from modules wrapped for different groups or ranks. Use one group for all.");
+      if (const auto index = reducer_->index_of(*node)) in_graph_[*index] = true;
+      if (mark->call && std::ranges::count(calls, &*mark->call) == 0) calls.push_back(&*mark->call);
+    }
+    std::ranges::reverse(calls);
+    return calls;
+  }
+
+  // Gives whether the ranks' losses add unweighted.
+  bool check_calls(const std::vector<const ForwardCall*>& calls) const {
+    if (calls.empty()) {
+      fail(
+          "backward: the loss uses {}, which is wrapped in DistributedDataParallel, but comes from no call of the "
+          "wrapper, so the ranks' shares of it are unknown. Call the wrapper and not the bare module, and add a "
+          "penalty on the weights to that loss.",
+          parameters_[std::ranges::find(in_graph_, true) - in_graph_.begin()].name);
+    }
+    std::size_t sums = 0;
+    for (const ForwardCall* call : calls) sums += require_wrapper(call->wrapping)->sums ? 1 : 0;
+    require(sums == 0 || sums == calls.size(),
+            "backward: the loss comes from wrappers with both Reduction::mean and Reduction::sum. Give all the same.");
+    return sums != 0;
+  }
+
+  std::vector<Report> exchange_reports(const std::vector<const ForwardCall*>& calls, bool sums) {
+    Report own;
+    // The rows are those of the data. A wrapper that is fed by another, perhaps with gathered rows, adds none.
+    const bool any_fed_with_data = std::ranges::any_of(calls, [](auto* call) { return !call->chained; });
+    for (const ForwardCall* call : calls) {
+      if (!call->from_loss && !(call->chained && any_fed_with_data)) own.rows.push_back(call->rows);
+    }
+    std::size_t deferred = 0;
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      const Tracked& parameter = parameters_[i];
+      own.contributes.push_back(in_graph_[i] || (parameter.partial && parameter.tensor.grad().defined()) ? 1 : 0);
+      deferred += parameter.wrapping->no_sync > 0 ? 1 : 0;
+    }
+    own.compare_weights = reducer_->time_to_compare();
+
+    const std::string call = fmt::format("the start of backward() for {} parameters, {} of them under no_sync{}",
+                                         parameters_.size(), deferred, sums ? ", with Reduction::sum" : "");
+    std::vector<Report> reports;
+    for (const std::string& note : group_.exchange("backward", call, own.encode()))
+      reports.push_back(Report::decode(note));
+    if (std::ranges::any_of(reports, &Report::compare_weights)) {
+      std::vector<std::pair<std::string, Tensor>> weights;
+      for (const Tracked& parameter : parameters_) weights.emplace_back(parameter.name, parameter.tensor);
+      compare_weights(group_, "backward", weights, false);
+    }
+    return reports;
+  }
+
+  void weigh(Tensor& root_grad, double share) const {
+    // The mean of no rows is NaN, and so is zero times that. With no gradient at all, nothing is computed.
+    root_grad = share == 0 && collectives_left_ == 0 ? Tensor() : root_grad * share;
+  }
+
+  void fill_buckets(const std::vector<Report>& reports) {
+    for (std::size_t i = parameters_.size(); i-- > 0;) {
+      Tracked& parameter = parameters_[i];
+      const bool used = std::ranges::any_of(reports, [&](const Report& report) { return report.contributes[i] != 0; });
+      // A gradient from an earlier pass is whole on every rank. The coming sum must count it once.
+      if (used && !parameter.partial && group_.rank() != 0) parameter.tensor.set_grad({});
+      parameter.partial = used;
+      if (!used || parameter.wrapping->no_sync > 0) continue;
+
+      const std::size_t bytes = byte_size(parameter.tensor);
+      const bool fits = !buckets_.empty() && buckets_.back().bytes + bytes <= parameter.wrapping->bucket_bytes &&
+                        parameters_[buckets_.back().parameters.back()].tensor.dtype() == parameter.tensor.dtype();
+      Bucket& bucket = fits ? buckets_.back() : buckets_.emplace_back();
+      bucket.parameters.push_back(i);
+      bucket.bytes += bytes;
+      bucket.missing += in_graph_[i] ? 1 : 0;
+      bucket_of_[i] = &bucket;
+    }
+  }
+
+  // Moves the next bucket's gradients into one flat tensor, of which they become views. Gives the collective.
+  std::function<Pending()> pack_next() {
+    const std::size_t index = next_++;
+    Bucket& bucket = buckets_[index];
+    const DType dtype = parameters_[bucket.parameters.front()].tensor.dtype();
+    const Tensor flat = empty({static_cast<std::int64_t>(bucket.bytes / size_of(dtype))}, dtype, group_.device());
+    bucket.flat = flat;
+    std::int64_t offset = 0;
+    for (const std::size_t i : bucket.parameters) {
+      const Tensor& weight = parameters_[i].tensor;
+      const Tensor place = view(flat, weight.shape(), dense_strides(weight), offset);
+      const Tensor grad = weight.grad();
+      grad.defined() ? copy_into(place, grad) : fill(place, 0);
+      weight.set_grad(place);
+      parameters_[i].partial = false;
+      offset += weight.numel();
+    }
+    return [&group = group_, flat, index]() -> Pending {
+      const Span span({Activity::bucket, "bucket", group.device(), {}, byte_size(flat), std::int64_t(index)});
+      const Span inner({Activity::collective, "all_reduce", group.device(), {}, byte_size(flat)});
+      group.agree(fmt::format("all_reduce of gradient bucket {}, {} {}", index, flat.dtype(), flat.shape()));
+      return flat.numel() == 0 ? Pending() : group.communicator().all_reduce(flat, ReduceOp::sum);
+    };
+  }
+
+  const FirstFailure& wait_for_buckets() noexcept {
+    for (Bucket& bucket : buckets_) {
+      if (!bucket.issued.valid()) continue;
+      failure_.guard([&] {
+        if (const Pending pending = bucket.issued.get()) pending();
+      });
+    }
+    return failure_;
+  }
+
+  std::shared_ptr<Reducer> reducer_;
+  Group& group_;
+  std::span<Tracked> parameters_;
+  std::vector<bool> in_graph_;
+  std::deque<Bucket> buckets_;
+  std::vector<Bucket*> bucket_of_;  // by parameter; null if it is in none
+  std::mutex mutex_;                // a DataParallel inside the module runs its nodes on several threads
+  int collectives_left_ = 0;
+  std::size_t next_ = 0;
+  FirstFailure failure_;
+};
+
+}  // namespace
+
+std::unique_ptr<PassObserver> Mark::begin(std::span<Node* const> order, Tensor& root_grad) {
+  return std::make_unique<GradientSync>(require_wrapper(reducer), order, root_grad);
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,132 @@
+// Keeping the list of a rank's wrapped parameters, and checking that all ranks hold the same values.
+#include "parallel/distributed/reducer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <mutex>
+
+#include "parallel/comm/wire.h"
+
+namespace shoal::detail {
+namespace {
+
+constexpr std::uint64_t passes_between_comparisons = 1024;
+
+// Two ranks that are threads may be handed the same module.
+std::mutex claims;
+
+Leaf& leaf_of_parameter(const Tensor& parameter) { return leaf_of("DistributedDataParallel", parameter); }
+
+// Enough to tell two tensors apart, without sending them.
+struct Digest {
+  std::uint64_t hash;
+  double sum, magnitude;
+};
+
+Digest digest_of(const Tensor& tensor) {
+  const std::vector<double> values = tensor.to_vector<double>();
+  const std::string_view bytes(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double));
+  Digest digest{std::hash<std::string_view>()(bytes), 0, 0};
+  for (const double value : values) {
+    digest.sum += value;
+    digest.magnitude += std::abs(value);
+  }
+  return digest;
+}
+
+Digest read_digest(Unpacker& fields) {
+  return {fields.read<std::uint64_t>(), fields.read<double>(), fields.read<double>()};
+}
+
+bool close(const Digest& a, const Digest& b) {
+  const double tolerance = 1e-4 * a.magnitude;
+  return std::abs(a.sum - b.sum) <= tolerance && std::abs(a.magnitude - b.magnitude) <= tolerance;
+}
+
+}  // namespace
+
+std::shared_ptr<Reducer> Reducer::of(const std::shared_ptr<Group>& group) {
+  std::shared_ptr<Reducer> reducer = group->reducer.lock();
+  if (!reducer) group->reducer = reducer = std::make_shared<Reducer>(group);
+  return reducer;
+}
+
+void Reducer::add(const Wrapping& wrapping) {
+  const std::lock_guard lock(claims);
+  for (const auto& [name, parameter] : wrapping.parameters) {
+    // The node as it is: leaf_of() would read what its owner may be changing.
+    const Node* leaf = impl(parameter).edge.node.get();
+    require(leaf == nullptr || !leaf->watch || index_of(*leaf),
+            "DistributedDataParallel: the parameter {} is already wrapped by another rank or group. Each rank needs a "
+            "module of its own: build it inside the rank's function, or use nn::clone().",
+            name);
+  }
+  wrappings_.push_back(&wrapping);
+  list_parameters();
+}
+
+void Reducer::remove(const Wrapping& wrapping) {
+  const std::lock_guard lock(claims);
+  std::erase(wrappings_, &wrapping);
+  list_parameters();
+}
+
+void Reducer::list_parameters() {
+  const std::vector<Tracked> before = std::exchange(parameters_, {});
+  const auto indices_before = std::exchange(indices_, {});
+  for (const Tracked& parameter : before) leaf_of_parameter(parameter.tensor).watch = nullptr;
+  const auto mark = std::make_shared<Mark>(weak_from_this(), std::nullopt);
+  for (const Wrapping* wrapping : wrappings_) {
+    for (const auto& [name, tensor] : wrapping->parameters) {
+      Leaf& leaf = leaf_of_parameter(tensor);
+      if (!indices_.emplace(&leaf, parameters_.size()).second) continue;  // tied to one of an earlier module
+      leaf.watch = mark;
+      const auto known = indices_before.find(&leaf);
+      parameters_.push_back(known != indices_before.end() ? before[known->second] : Tracked{name, tensor});
+      parameters_.back().wrapping = wrapping;
+    }
+  }
+}
+
+std::optional<std::size_t> Reducer::index_of(const Node& leaf) const {
+  const auto found = indices_.find(&leaf);
+  if (found == indices_.end()) return {};
+  return found->second;
+}
+
+bool Reducer::time_to_compare() {
+  bool unusual = false;
+  for (Tracked& parameter : parameters_) {
+    const std::uint64_t version = impl(parameter.tensor).storage->version;
+    const std::uint64_t change = version - std::exchange(parameter.version, version);
+    if (change == 0 || change == parameter.usual_change) continue;
+    // The first pass sees the change that wrapping made, which says nothing about the optimizer's.
+    parameter.usual_change = passes_ == 0 ? 0 : change;
+    unusual = true;
+  }
+  return ++passes_ % passes_between_comparisons == 0 || unusual;
+}
+
+void compare_weights(Group& group, const char* operation, std::span<const std::pair<std::string, Tensor>> parameters,
+                     bool exactly) {
+  std::string own;
+  for (const auto& entry : parameters) {
+    const Digest digest = digest_of(entry.second);
+    own += pack(digest.hash, digest.sum, digest.magnitude);
+  }
+  const std::vector<std::string> notes =
+      group.exchange(operation, fmt::format("a comparison of {} parameters", parameters.size()), own);
+  std::vector<Unpacker> ranks(notes.begin(), notes.end());
+  for (const auto& entry : parameters) {
+    const Digest first = read_digest(ranks[0]);
+    for (std::size_t rank = 1; rank < ranks.size(); ++rank) {
+      const Digest other = read_digest(ranks[rank]);
+      require(other.hash == first.hash || (!exactly && close(first, other)),
+              "{}: the parameter {} differs between rank 0 and rank {} (its elements sum to {} and {}). Load, change "
+              "and optimize the weights alike on every rank, or broadcast them afterwards.",
+              operation, entry.first, rank, first.sum, other.sum);
+    }
+  }
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,88 @@
+// What one rank knows about the modules that it has wrapped in DistributedDataParallel.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/graph.h"
+#include "engine/watch.h"
+#include "parallel/comm/group.h"
+
+namespace shoal::detail {
+
+// The part of one wrapper that a backward pass needs.
+struct Wrapping {
+  std::vector<std::pair<std::string, Tensor>> parameters;
+  std::size_t bucket_bytes = 0;
+  bool sums = false;  // Reduction::sum
+  int no_sync = 0;    // how many guards are alive
+};
+
+struct Tracked {
+  std::string name;
+  Tensor tensor;
+  const Wrapping* wrapping = nullptr;  // the first that has it
+  // While this is set, the true gradient is the sum of grad() over the ranks. Otherwise every rank holds it whole.
+  bool partial = false;
+  std::uint64_t version = 0;       // of the data, at the last pass
+  std::uint64_t usual_change = 0;  // of the version, between two passes: the optimizer's
+};
+
+// There is one for each rank of a group, however many modules are wrapped, since one pass may cross several.
+class Reducer : public std::enable_shared_from_this<Reducer> {
+ public:
+  explicit Reducer(std::shared_ptr<Group> group) : group_(std::move(group)) {}
+  static std::shared_ptr<Reducer> of(const std::shared_ptr<Group>& group);
+
+  // An Error if another rank has one of the parameters.
+  void add(const Wrapping& wrapping);
+  void remove(const Wrapping& wrapping);
+
+  Group& group() const { return *group_; }
+  // Each once, in the order of the wrappers and of their modules' lists.
+  std::span<Tracked> parameters() { return parameters_; }
+  std::optional<std::size_t> index_of(const Node& leaf) const;
+
+  // Whether the weights should be compared at this pass: they have been changed by something new, such as
+  // load_state_dict, or it is long since the last time.
+  bool time_to_compare();
+
+ private:
+  void list_parameters();
+
+  std::shared_ptr<Group> group_;
+  std::vector<const Wrapping*> wrappings_;
+  std::vector<Tracked> parameters_;
+  std::unordered_map<const Node*, std::size_t> indices_;
+  std::uint64_t passes_ = 0;
+};
+
+// One call of a wrapper. It marks every node that the call records.
+struct ForwardCall {
+  std::weak_ptr<const Wrapping> wrapping;
+  std::int64_t rows = 0;
+  bool from_loss = false;  // from loss(), which does its own weighting
+  bool chained = false;    // its input was computed by other ops that need gradients
+};
+
+// The Watch on a wrapped parameter, or on the nodes of a call.
+struct Mark final : Watch {
+  Mark(std::weak_ptr<Reducer> owner, std::optional<ForwardCall> made_by)
+      : reducer(std::move(owner)), call(std::move(made_by)) {}
+  std::unique_ptr<PassObserver> begin(std::span<Node* const> order, Tensor& root_grad) override;
+
+  std::weak_ptr<Reducer> reducer;
+  std::optional<ForwardCall> call;
+};
+
+// A collective. An Error names the first parameter that differs between ranks: in any bit if `exactly`, else by more
+// than the rounding of unlike processors can explain.
+void compare_weights(Group& group, const char* operation, std::span<const std::pair<std::string, Tensor>> parameters,
+                     bool exactly);
+
+}  // namespace shoal::detail

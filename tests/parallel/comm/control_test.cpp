@@ -1,0 +1,121 @@
+// The control channel between threads and over sockets, and the rendezvous that connects the sockets.
+#include "parallel/comm/control.h"
+
+#include <doctest/doctest.h>
+
+#include <thread>
+
+#include "parallel/comm/rendezvous.h"
+#include "parallel/comm/socket_control.h"
+#include "parallel/comm/store.h"
+#include "parallel/comm/wire.h"
+#include "tests/check.h"
+
+using namespace shoal::detail;
+using namespace std::chrono_literals;
+
+namespace {
+
+using Controls = std::vector<std::shared_ptr<Control>>;
+
+void on_threads(int count, const std::function<void(int)>& body) {
+  std::vector<std::jthread> threads;
+  threads.reserve(count);
+  for (int i = 0; i < count; ++i) threads.emplace_back(body, i);
+}
+
+// Stands in for a launcher that serves the store.
+struct Launcher {
+  explicit Launcher(Socket listener = Socket::listen({loopback, 0}))
+      : address(listener.local_address()), server(std::move(listener)) {}
+  Placement place(int rank, int size) const {
+    return {.rank = rank, .world_size = size, .store = address, .launcher_serves = true, .job = job};
+  }
+  Address address;
+  StoreServer server;
+  std::string job = pack(std::chrono::steady_clock::now().time_since_epoch().count());
+};
+
+void for_both_channels(int size, std::chrono::milliseconds timeout, const std::function<void(Controls&)>& test) {
+  Controls controls = thread_controls(size, timeout);
+  test(controls);
+  // Connected by hand, so that a short time-out does not apply to the connecting.
+  std::vector<std::vector<Link>> links(size);
+  for (auto& own : links) own.resize(size);
+  const Socket listener = Socket::listen({loopback, 0});
+  for (int from = 0; from < size; ++from) {
+    for (const int to : controls[from]->others()) {
+      links[from][to].outgoing = Socket::connect(listener.local_address(), after(20s), false);
+      listener.wait_readable(after(20s));
+      links[to][from].incoming = listener.accept();
+    }
+  }
+  for (int rank = 0; rank < size; ++rank) controls[rank] = socket_control(rank, std::move(links[rank]), timeout);
+  test(controls);
+}
+
+}  // namespace
+
+TEST_CASE("control: every rank gets every rank's bytes, round after round") {
+  for_both_channels(3, 60s, [](Controls& controls) {
+    on_threads(3, [&](int rank) {
+      for (std::size_t size : {0, 1, 70000, 5, 5, 5}) {
+        const std::vector<std::string> expected{std::string(size, 'a'), std::string(size, 'b'), std::string(size, 'c')};
+        CHECK((controls[rank]->exchange(expected[rank]) == expected));
+      }
+    });
+  });
+}
+
+TEST_CASE("control: what a rank sent before it left still arrives, and then it is named") {
+  for_both_channels(2, 60s, [](Controls& controls) {
+    controls[1]->post(0, {Message::Type::setup, "last words"});
+    controls[1]->leave();
+    CHECK(controls[0]->exchange("")[1] == "last words");
+    CHECK(!controls[0]->fault());
+    CHECK_ERROR(controls[0]->exchange(""), "rank 1 has left");
+  });
+}
+
+TEST_CASE("control: the first cause passes along a chain of waiting ranks") {
+  for_both_channels(4, 60s, [](Controls& controls) {
+    controls[3]->leave();
+    on_threads(
+        3, [&](int rank) { CHECK_ERROR(controls[rank]->receive(rank + 1, Message::Type::setup), "rank 3 has left"); });
+  });
+}
+
+TEST_CASE("control: a failure reaches a rank that waits for a healthy one") {
+  for_both_channels(3, 60s, [](Controls& controls) {
+    controls[2]->give_up("rank 2 is on fire", 2);
+    CHECK_ERROR(controls[0]->receive(1, Message::Type::setup), "rank 2 is on fire");
+  });
+}
+
+TEST_CASE("control: a time-out blames the rank that is not waiting, not the one waited for") {
+  for_both_channels(3, 30ms, [](Controls& controls) {
+    controls[1]->set_activity("recv");
+    CHECK_ERROR(controls[0]->receive(1, Message::Type::setup), "after 0.03 s", "rank 2 did not make");
+  });
+}
+
+TEST_CASE("rendezvous: ranks meet, and can meet again") {
+  const Launcher launcher;
+  on_threads(3, [&](int rank) {
+    for (int round = 0; round < 2; ++round) {
+      const Meeting meeting = rendezvous(launcher.place(rank, 3), 60s);
+      CHECK(meeting.host == "127.0.0.1");
+      CHECK((meeting.control->exchange(std::to_string(rank)) == std::vector<std::string>{"0", "1", "2"}));
+    }
+  });
+}
+
+TEST_CASE("D15 ranks that disagree on the world's size all say so") {
+  const Launcher launcher;
+  on_threads(2, [&](int rank) { CHECK_ERROR(rendezvous(launcher.place(rank, 2 + rank), 60s), "WORLD_SIZE is"); });
+}
+
+TEST_CASE("D15 a rank that never comes is named at the time-out") {
+  const Launcher launcher;
+  CHECK_ERROR(rendezvous(launcher.place(1, 3), 500ms), "ranks 0, 2 of 3 did not arrive");
+}
