@@ -21,3 +21,4 @@
 #include "optim/optimizer.h"
 #include "parallel/data_parallel.h"
 #include "parallel/distributed.h"
+#include "parallel/pipeline.h"
