@@ -11,6 +11,11 @@ add_project_arguments('-DSHOAL_VERSION="@0@"'.format(meson.project_version()), l
 core_args = cxx.get_supported_arguments('-fopenmp-simd', '-fno-math-errno', '-fno-trapping-math', '-fwrapv',
   '-fno-semantic-interposition', '-Wno-pass-failed', '-Wno-psabi')
 
+# -O3 compiles three times as slowly for no gain: the loops that matter ask to be vectorized.
+if get_option('optimization') == '3'
+  core_args += '-O2'
+endif
+
 threads_dep = dependency('threads')
 fmt_dep = dependency('fmt', include_type: 'system')
 json_dep = dependency('nlohmann_json', include_type: 'system')

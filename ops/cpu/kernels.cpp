@@ -1,6 +1,8 @@
 // The CPU's table of kernels: the portable ones, but for those that are tuned.
 #include "engine/backend.h"
 #include "engine/require.h"
+#include "ops/cpu/lanes.h"
+#include "ops/cpu/tuned.h"
 #include "ops/portable/portable.h"
 
 namespace shoal::detail {
@@ -16,6 +18,59 @@ class Reference : public cpu::Portable {
   }
 };
 
+bool is_float32(const Tensor& tensor) { return tensor.dtype() == DType::float32; }
+
+cpu::Matrix matrix(const Tensor& x) {
+  return {data<float>(x), x.dim() == 3 ? strides(x)[0] : 0, strides(x)[-2], strides(x)[-1]};
+}
+
+bool suits_vectors(const Tensor& image, const Tensor& places) {
+  return is_float32(image) && image.size(1) >= cpu::lane_count && (!places.defined() || places.dtype() == DType::uint8);
+}
+
+class Tuned final : public Reference {
+ public:
+  void matmul(In out, In a, In b, In bias) const override {
+    if (!is_float32(out)) return Reference::matmul(out, a, b, bias);
+    const cpu::Product p{data<float>(out), matrix(a),    matrix(b), data<float>(bias), out.dim() == 3 ? out.size(0) : 1,
+                         out.size(-2),     out.size(-1), a.size(-1)};
+    if (p.batch == 1 && (p.rows == 1 || p.columns == 1)) return cpu::vector_product(p);
+#ifdef SHOAL_ONEDNN
+    if (p.rows * p.columns > (1 << 21) / p.depth) return cpu::onednn::product(p, out.device());
+#endif
+    cpu::small_product(p);
+  }
+
+#ifdef SHOAL_ONEDNN
+  void conv2d(In out, In x, In weight, In bias, const Window& window) const override {
+    is_float32(out) ? cpu::onednn::conv2d(out, x, weight, bias, window)
+                    : Reference::conv2d(out, x, weight, bias, window);
+  }
+  void conv2d_input_grad(In out, In grad, In weight, const Window& window) const override {
+    is_float32(out) ? cpu::onednn::conv2d_input_grad(out, grad, weight, window)
+                    : Reference::conv2d_input_grad(out, grad, weight, window);
+  }
+  void conv2d_weight_grad(In out, In grad, In x, const Window& window) const override {
+    is_float32(out) ? cpu::onednn::conv2d_weight_grad(out, grad, x, window)
+                    : Reference::conv2d_weight_grad(out, grad, x, window);
+  }
+#endif
+
+  void max_pool2d(In out, In places, In x, const Window& window) const override {
+    suits_vectors(x, places) ? cpu::max_pool2d(out, places, x, window) : Reference::max_pool2d(out, places, x, window);
+  }
+  void max_pool2d_grad(In out, In grad, In places, const Window& window) const override {
+    suits_vectors(out, places) ? cpu::pool2d_grad(out, grad, places, window)
+                               : Reference::max_pool2d_grad(out, grad, places, window);
+  }
+  void avg_pool2d(In out, In x, const Window& window) const override {
+    suits_vectors(x, {}) ? cpu::avg_pool2d(out, x, window) : Reference::avg_pool2d(out, x, window);
+  }
+  void avg_pool2d_grad(In out, In grad, const Window& window) const override {
+    suits_vectors(out, {}) ? cpu::pool2d_grad(out, grad, {}, window) : Reference::avg_pool2d_grad(out, grad, window);
+  }
+};
+
 }  // namespace
 
 const Kernels& reference_kernels() {
@@ -23,7 +78,10 @@ const Kernels& reference_kernels() {
   return instance;
 }
 
-const Kernels& cpu_kernels() { return reference_kernels(); }
+const Kernels& cpu_kernels() {
+  static const Tuned instance;
+  return instance;
+}
 
 const Kernels& kernels(Device device) {
   const Kernels* own = backend(device).kernels();

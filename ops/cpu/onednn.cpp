@@ -1,0 +1,221 @@
+// Convolutions and large matrix products on oneDNN 2 or 3, with primitives cached by shape and thread count.
+#include <dnnl.hpp>
+#include <map>
+
+#include "engine/cpu/threads.h"
+#include "engine/require.h"
+#include "engine/tensor_impl.h"
+#include "ops/cpu/tuned.h"
+
+namespace shoal::detail::cpu::onednn {
+namespace {
+
+using Desc = dnnl::memory::desc;
+using Tag = dnnl::memory::format_tag;
+using List = dnnl::memory::dims;
+constexpr auto f32 = dnnl::memory::data_type::f32;
+
+const dnnl::engine& engine() {
+  static const auto* const instance = new dnnl::engine(dnnl::engine::kind::cpu, 0);  // workers may outlive statics
+  return *instance;
+}
+
+// With a scratchpad of its own, one primitive gives wrong results when two threads run it.
+dnnl::primitive_attr attributes() {
+  dnnl::primitive_attr attr;
+  attr.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  return attr;
+}
+
+// The two versions differ only in where a primitive's description goes.
+template <class Primitive, class... Hint, class... Args>
+typename Primitive::primitive_desc describe(const std::tuple<Hint...>& hint, const Args&... args) {
+  const auto make = [&](const Hint&... forward) {
+#if DNNL_VERSION_MAJOR >= 3
+    return typename Primitive::primitive_desc(engine(), args..., forward..., attributes());
+#else
+    return typename Primitive::primitive_desc(typename Primitive::desc(args...), attributes(), engine(), forward...);
+#endif
+  };
+  return std::apply(make, hint);
+}
+
+// A primitive that is ready to run.
+struct Plan {
+  explicit Plan(const dnnl::primitive_desc_base& description)
+      : primitive(description.get()), scratchpad(description.scratchpad_desc()) {}
+
+  dnnl::primitive primitive;
+  Desc scratchpad;
+  std::vector<std::pair<int, Desc>> arguments;
+  std::shared_ptr<Plan> reorder;  // of the weights, between our layout and the one that the primitive chose
+};
+
+void run(const Plan& plan, Device device, std::initializer_list<const void*> pointers) {
+  thread_local dnnl::stream stream(engine());
+  const Storage scratch(device, plan.scratchpad.get_size());
+  std::unordered_map<int, dnnl::memory> memories{{DNNL_ARG_SCRATCHPAD, {plan.scratchpad, engine(), scratch.block}}};
+  const auto* pointer = pointers.begin();
+  for (const auto& [id, desc] : plan.arguments)
+    memories.emplace(id, dnnl::memory(desc, engine(), const_cast<void*>(*pointer++)));
+  plan.primitive.execute(stream, memories);
+  stream.wait();
+}
+
+std::shared_ptr<Plan> reorder_plan(const Desc& from, const Desc& to) {
+  auto plan = std::make_shared<Plan>(dnnl::reorder::primitive_desc(engine(), from, engine(), to, attributes()));
+  plan->arguments = {{DNNL_ARG_FROM, from}, {DNNL_ARG_TO, to}};
+  return plan;
+}
+
+// Calls use(plan), making the plan if this thread has not seen `key` at this thread count: a primitive keeps the count
+// that it was made with.
+void with_plan(const char* op, List key, double multiplications, FunctionRef<Plan()> make,
+               FunctionRef<void(const Plan&)> use) {
+  thread_local std::map<List, Plan> plans;
+  const int threads = multiplications < 1e6 ? 1 : thread_budget();
+  const Team team(threads);
+  key.push_back(threads);
+  try {
+    if (plans.size() > 1024) plans.clear();
+    auto entry = plans.find(key);
+    if (entry == plans.end()) entry = plans.emplace(std::move(key), make()).first;
+    use(entry->second);
+  } catch (const dnnl::error& error) {
+    if (error.status == dnnl_out_of_memory)
+      throw OutOfMemory(fmt::format("{}: oneDNN is out of memory. Use a smaller batch.", op));
+    fail("{}: oneDNN failed: {}.", op, error.what());
+  }
+}
+
+enum Pass : std::int64_t { forward_pass, biased_pass, input_pass, weight_pass, product_pass };
+
+// Activations stay NHWC, which is about as fast as oneDNN's own choice and needs no reorder. Weights must be left to
+// it.
+struct Convolution {
+  Convolution(const Tensor& input, const Tensor& weight, const Tensor& output, const Window& window)
+      : x(input.shape().begin(), input.shape().end()),
+        w(weight.shape().begin(), weight.shape().end()),
+        y(output.shape().begin(), output.shape().end()),
+        strides{window.stride_y, window.stride_x},
+        gaps{window.dilation_y - 1, window.dilation_x - 1},
+        padding{window.pad_y, window.pad_x},
+        multiplications(static_cast<double>(output.numel()) * static_cast<double>(weight.numel()) /
+                        static_cast<double>(w[0])) {
+    if (window.groups == 1) return;
+    w[0] /= window.groups;
+    w.insert(w.begin(), window.groups);
+  }
+
+  List key(Pass pass) const {
+    List all{pass};
+    for (const List* part : {&x, &w, &strides, &gaps, &padding}) all.insert(all.end(), part->begin(), part->end());
+    return all;
+  }
+  Desc input() const { return {x, f32, Tag::nhwc}; }
+  Desc output() const { return {y, f32, Tag::nhwc}; }
+  Desc our_weights() const { return {w, f32, w.size() == 4 ? Tag::oihw : Tag::goihw}; }
+  Desc any_weights() const { return {w, f32, Tag::any}; }
+  Desc bias() const { return {{y[1]}, f32, Tag::x}; }
+
+  dnnl::convolution_forward::primitive_desc forward(bool biased) const {
+    return describe<dnnl::convolution_forward>(std::tuple(), dnnl::prop_kind::forward_training,
+                                               dnnl::algorithm::convolution_direct, input(), any_weights(),
+                                               biased ? bias() : Desc(), output(), strides, gaps, padding, padding);
+  }
+  template <class Primitive>
+  typename Primitive::primitive_desc backward() const {
+    return describe<Primitive>(std::tuple(forward(false)), dnnl::algorithm::convolution_direct, input(), any_weights(),
+                               output(), strides, gaps, padding, padding);
+  }
+
+  List x, w, y, strides, gaps, padding;
+  double multiplications;
+};
+
+Desc matrix_desc(const Matrix& m, std::int64_t rows, std::int64_t columns) {
+  // A dimension of size 1 may have any stride, but oneDNN picks its kernel by them.
+  const bool in_rows = columns == 1 ? m.row_stride != 1 || rows == 1 : m.column_stride == 1;
+  const std::int64_t lead = in_rows ? (rows == 1 ? columns : m.row_stride) : (columns == 1 ? rows : m.column_stride);
+  return {{rows, columns}, f32, in_rows ? List{lead, 1} : List{1, lead}};
+}
+
+}  // namespace
+
+void product(const Product& p, Device device) {
+  const auto make = [&] {
+    const Desc a = matrix_desc(p.a, p.rows, p.depth), b = matrix_desc(p.b, p.depth, p.columns);
+    const Desc out({p.rows, p.columns}, f32, Tag::ab), bias = p.bias ? Desc({1, p.columns}, f32, Tag::ab) : Desc();
+    Plan plan(describe<dnnl::matmul>(std::tuple(), a, b, bias, out));
+    plan.arguments = {{DNNL_ARG_SRC, a}, {DNNL_ARG_WEIGHTS, b}, {DNNL_ARG_DST, out}};
+    if (p.bias) plan.arguments.emplace_back(DNNL_ARG_BIAS, bias);
+    return plan;
+  };
+  const List key{product_pass,      p.rows,         p.columns,         p.depth,          p.a.row_stride,
+                 p.a.column_stride, p.b.row_stride, p.b.column_stride, p.bias != nullptr};
+  with_plan("matmul", key, static_cast<double>(p.rows * p.columns) * static_cast<double>(p.depth), make,
+            [&](const Plan& plan) {
+              for (std::int64_t i = 0; i < p.batch; ++i) {
+                run(plan, device,
+                    {p.a.first + i * p.a.batch_stride, p.b.first + i * p.b.batch_stride, p.out + i * p.rows * p.columns,
+                     p.bias});
+              }
+            });
+}
+
+void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, const Window& window) {
+  const Convolution conv(x, weight, out, window);
+  const auto make = [&] {
+    const auto description = conv.forward(bias.defined());
+    Plan plan(description);
+    plan.arguments = {
+        {DNNL_ARG_WEIGHTS, description.weights_desc()}, {DNNL_ARG_SRC, conv.input()}, {DNNL_ARG_DST, conv.output()}};
+    if (bias.defined()) plan.arguments.emplace_back(DNNL_ARG_BIAS, conv.bias());
+    plan.reorder = reorder_plan(conv.our_weights(), description.weights_desc());
+    return plan;
+  };
+  with_plan("conv2d", conv.key(bias.defined() ? biased_pass : forward_pass), conv.multiplications, make,
+            [&](const Plan& plan) {
+              const Storage packed(x.device(), plan.arguments[0].second.get_size());
+              run(*plan.reorder, x.device(), {data(weight), packed.block});
+              run(plan, x.device(), {packed.block, data(x), data(out), data(bias)});
+            });
+}
+
+void conv2d_input_grad(const Tensor& out, const Tensor& grad, const Tensor& weight, const Window& window) {
+  const Convolution conv(out, weight, grad, window);
+  const auto make = [&] {
+    const auto description = conv.backward<dnnl::convolution_backward_data>();
+    Plan plan(description);
+    plan.arguments = {{DNNL_ARG_WEIGHTS, description.weights_desc()},
+                      {DNNL_ARG_DIFF_DST, conv.output()},
+                      {DNNL_ARG_DIFF_SRC, conv.input()}};
+    plan.reorder = reorder_plan(conv.our_weights(), description.weights_desc());
+    return plan;
+  };
+  with_plan("conv2d", conv.key(input_pass), conv.multiplications, make, [&](const Plan& plan) {
+    const Storage packed(out.device(), plan.arguments[0].second.get_size());
+    run(*plan.reorder, out.device(), {data(weight), packed.block});
+    run(plan, out.device(), {packed.block, data(grad), data(out)});
+  });
+}
+
+void conv2d_weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, const Window& window) {
+  const Convolution conv(x, out, grad, window);
+  const auto make = [&] {
+    const auto description = conv.backward<dnnl::convolution_backward_weights>();
+    Plan plan(description);
+    plan.arguments = {{DNNL_ARG_DIFF_WEIGHTS, description.diff_weights_desc()},
+                      {DNNL_ARG_DIFF_DST, conv.output()},
+                      {DNNL_ARG_SRC, conv.input()}};
+    plan.reorder = reorder_plan(description.diff_weights_desc(), conv.our_weights());
+    return plan;
+  };
+  with_plan("conv2d", conv.key(weight_pass), conv.multiplications, make, [&](const Plan& plan) {
+    const Storage packed(out.device(), plan.arguments[0].second.get_size());
+    run(plan, out.device(), {packed.block, data(grad), data(x)});
+    run(*plan.reorder, out.device(), {packed.block, data(out)});
+  });
+}
+
+}  // namespace shoal::detail::cpu::onednn

@@ -1,0 +1,196 @@
+// Products of small matrices, and of a matrix with a vector.
+#include <algorithm>
+#include <vector>
+
+#include "engine/cpu/threads.h"
+#include "ops/cpu/lanes.h"
+#include "ops/cpu/tuned.h"
+
+namespace shoal::detail::cpu {
+namespace {
+
+using std::int64_t;
+
+// A tile of the output stays in 12 registers while a panel of b, packed into the first-level cache, goes by.
+constexpr int64_t tile_rows = 6, tile_columns = 2 * lane_count, panel_depth = 256;
+
+void pack(float* panel, const Matrix& b, int64_t depth, int64_t columns) {
+  if (columns < tile_columns) std::fill_n(panel, depth * tile_columns, 0.0F);
+  if (b.column_stride == 1 && columns == tile_columns) {
+    for (int64_t k = 0; k < depth; ++k)
+      std::memcpy(panel + k * tile_columns, b.first + k * b.row_stride, sizeof(float) * tile_columns);
+    return;
+  }
+  for (int64_t j = 0; j < columns; ++j) {
+#pragma GCC unroll 4
+    for (int64_t k = 0; k < depth; ++k) panel[k * tile_columns + j] = b.first[k * b.row_stride + j * b.column_stride];
+  }
+}
+
+// out = start + a panel, where `start` is rows of 16 that lie `start_stride` apart.
+void multiply_tile(float* out, int64_t out_stride, const float* start, int64_t start_stride, const Matrix& a,
+                   int64_t rows, const float* panel, int64_t depth) {
+  Floats sums[tile_rows][2];
+  const float* row[tile_rows];
+#pragma GCC unroll 6
+  for (int64_t i = 0; i < tile_rows; ++i) {
+    const int64_t real = std::min(i, rows - 1);  // spare rows repeat the last
+    row[i] = a.first + real * a.row_stride;
+    sums[i][0] = load(start + real * start_stride);
+    sums[i][1] = load(start + real * start_stride + lane_count);
+  }
+  for (int64_t k = 0, at = 0; k < depth; ++k, at += a.column_stride) {
+    const Floats low = load(panel + k * tile_columns), high = load(panel + k * tile_columns + lane_count);
+#pragma GCC unroll 6
+    for (int64_t i = 0; i < tile_rows; ++i) {
+      sums[i][0] += row[i][at] * low;
+      sums[i][1] += row[i][at] * high;
+    }
+  }
+#pragma GCC unroll 6
+  for (int64_t i = 0; i < tile_rows; ++i) {
+    if (i >= rows) break;
+    store(out + i * out_stride, sums[i][0]);
+    store(out + i * out_stride + lane_count, sums[i][1]);
+  }
+}
+
+// Rows [top, bottom) of 16 columns of one product of the batch.
+void multiply_strip(const Product& p, int64_t batch, int64_t top, int64_t bottom, int64_t left) {
+  const int64_t columns = std::min(tile_columns, p.columns - left);
+  alignas(64) float panel[panel_depth * tile_columns];
+  float bias[tile_columns]{}, edge[tile_rows * tile_columns]{};
+  if (p.bias) std::copy_n(p.bias + left, columns, bias);
+  for (int64_t k = 0; k < p.depth; k += panel_depth) {
+    const int64_t depth = std::min(panel_depth, p.depth - k);
+    Matrix a = p.a, b = p.b;
+    b.first += batch * b.batch_stride + k * b.row_stride + left * b.column_stride;
+    pack(panel, b, depth, columns);
+    for (int64_t i = top; i < bottom; i += tile_rows) {
+      const int64_t rows = std::min(tile_rows, bottom - i);
+      a.first = p.a.first + batch * a.batch_stride + i * a.row_stride + k * a.column_stride;
+      float* out = p.out + (batch * p.rows + i) * p.columns + left;
+      const bool whole = columns == tile_columns;
+      float* to = whole ? out : edge;
+      const int64_t stride = whole ? p.columns : tile_columns;
+      for (int64_t r = 0; r < rows && !whole && k > 0; ++r)
+        std::copy_n(out + r * p.columns, columns, edge + r * stride);
+      multiply_tile(to, stride, k == 0 ? bias : to, k == 0 ? 0 : stride, a, rows, panel, depth);
+      for (int64_t r = 0; r < rows && !whole; ++r) std::copy_n(edge + r * stride, columns, out + r * p.columns);
+    }
+  }
+}
+
+// Lane i of the result is the sum of v[i]'s lanes.
+Floats sum_each(const Floats* v) {
+  const auto pairs = [](Floats a, Floats b) {
+    return __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
+           __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+  };
+  const Floats low = pairs(pairs(v[0], v[1]), pairs(v[2], v[3])), high = pairs(pairs(v[4], v[5]), pairs(v[6], v[7]));
+  return __builtin_shufflevector(low, high, 0, 1, 2, 3, 8, 9, 10, 11) +
+         __builtin_shufflevector(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
+}
+
+// The dot products of 8 rows with x. Both have at least 8 adjacent elements.
+Floats dot_eight(const float* first, int64_t stride, const float* x, int64_t depth) {
+  Floats sums[lane_count]{};
+  int64_t k = 0;
+  for (; k + lane_count <= depth; k += lane_count) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < lane_count; ++i) sums[i] += load(first + i * stride + k) * load(x + k);
+  }
+  if (k < depth) {  // the last 8 again, without those that are counted
+    const int64_t last = depth - lane_count;
+    const Ints fresh = Ints{0, 1, 2, 3, 4, 5, 6, 7} >= static_cast<std::int32_t>(k - last);
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < lane_count; ++i)
+      sums[i] += Floats(Ints(load(first + i * stride + last) * load(x + last)) & fresh);
+  }
+  return sum_each(sums);
+}
+
+// out = the sum of x[k] times row k, for up to 32 of at least 8 adjacent columns.
+void weigh_rows(float* out, const float* first, int64_t stride, int64_t columns, const float* x, int64_t depth) {
+  int64_t at[4];
+  for (int64_t v = 0; v < 4; ++v) at[v] = std::min(v * lane_count, columns - lane_count);
+  Floats even[4]{}, odd[4]{};
+  const auto add = [&](Floats* sums, int64_t k) {
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < 4; ++v) sums[v] += x[k] * load(first + k * stride + at[v]);
+  };
+  for (int64_t k = 0; k + 1 < depth; k += 2) {
+    add(even, k);
+    add(odd, k + 1);
+  }
+  if (depth % 2 != 0) add(even, depth - 1);
+#pragma GCC unroll 4
+  for (int64_t v = 0; v < 4; ++v) store(out + at[v], even[v] + odd[v]);
+}
+
+// out = m x, where m's rows are adjacent in memory.
+void dot_rows(float* out, const Matrix& m, const float* x, int64_t count, int64_t depth) {
+  parallel_for(count / lane_count, depth * 4, [&](int64_t begin, int64_t end) {
+    vectorized([&] {
+      const int64_t rows = (end == count / lane_count ? count : end * lane_count) - begin * lane_count;
+      const float* first = m.first + begin * lane_count * m.row_stride;
+      for_vectors(rows, [&](int64_t i) {
+        store(out + begin * lane_count + i, dot_eight(first + i * m.row_stride, m.row_stride, x, depth));
+      });
+    });
+  });
+}
+
+// The same where its columns are. Long sums go in fixed chunks, which are then added in double.
+void sum_columns(float* out, const Matrix& m, const float* x, int64_t count, int64_t depth) {
+  const int64_t chunk = count > 32 ? 64 : 512, chunks = (depth + chunk - 1) / chunk;
+  std::vector<float> partial(static_cast<std::size_t>(chunks * count));
+  parallel_for(chunks, chunk * count / 2, [&](int64_t begin, int64_t end) {
+    vectorized([&] {
+      for (int64_t c = begin; c < end; ++c) {
+        for (int64_t j = 0; j < count; j += 32) {
+          const int64_t left = std::min(j, count - lane_count), k = c * chunk;
+          weigh_rows(&partial[c * count + left], m.first + k * m.column_stride + left, m.column_stride, count - left,
+                     x + k, std::min(chunk, depth - k));
+        }
+      }
+    });
+  });
+  std::vector<double> totals(static_cast<std::size_t>(count));
+  for (int64_t c = 0; c < chunks; ++c) {
+#pragma omp simd
+    for (int64_t j = 0; j < count; ++j) totals[j] += partial[c * count + j];
+  }
+  std::copy(totals.begin(), totals.end(), out);
+}
+
+}  // namespace
+
+void small_product(const Product& p) {
+  constexpr int64_t band = 32 * tile_rows;
+  const int64_t strips = (p.columns + tile_columns - 1) / tile_columns, bands = (p.rows + band - 1) / band;
+  parallel_for(p.batch * bands * strips, std::min(p.rows, band) * p.depth, [&](int64_t begin, int64_t end) {
+    vectorized([&] {
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t top = i / strips % bands * band;
+        multiply_strip(p, i / strips / bands, top, std::min(top + band, p.rows), i % strips * tile_columns);
+      }
+    });
+  });
+}
+
+void vector_product(const Product& p) {
+  const bool column = p.columns == 1;
+  const Matrix m = column ? p.a : p.b.transposed(), x = column ? p.b.transposed() : p.a;
+  const int64_t count = p.rows * p.columns;
+  if (count < lane_count || p.depth < lane_count || x.column_stride != 1) return small_product(p);
+  m.column_stride == 1 ? dot_rows(p.out, m, x.first, count, p.depth) : sum_columns(p.out, m, x.first, count, p.depth);
+  if (!p.bias) return;
+  vectorized([out = p.out, bias = p.bias, count, column] {
+    const float only = bias[0];
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) out[i] += column ? only : bias[i];
+  });
+}
+
+}  // namespace shoal::detail::cpu
