@@ -1,0 +1,70 @@
+// What every example does around its own work: flags, devices, and turning an Error into a message.
+#pragma once
+
+#include <fmt/core.h>
+#include <shoal.h>
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <chrono>
+#include <cstdio>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace example {
+
+// Parses the flags and runs `body`. Returns main's exit code.
+inline int run(CLI::App& app, int argc, char** argv, const std::function<void()>& body) {
+  try {
+    app.parse(argc, argv);
+    body();
+    return 0;
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error);
+  } catch (const std::exception& error) {
+    std::fflush(stdout);
+    fmt::print(stderr, "error: {}\n", error.what());
+    return 1;
+  }
+}
+
+// The --devices flag.
+class Devices {
+ public:
+  explicit Devices(CLI::App& app) {
+    app.add_option("--devices", names_,
+                   "A list such as cpu:0,cpu:1 or cuda:0,cuda:1, or a count of CPU devices; "
+                   "by default all GPUs, if there are any")
+        ->delimiter(',');
+  }
+
+  // Those that the flag names; without it every GPU, or else `cpus` CPU devices.
+  std::vector<shoal::Device> get(int cpus) const {
+    if (names_.empty()) return shoal::cuda_devices().empty() ? shoal::cpu_devices(cpus) : shoal::cuda_devices();
+    int count = 0;
+    if (names_.size() == 1 && CLI::detail::lexical_cast(names_[0], count) && count > 0)
+      return shoal::cpu_devices(count);
+    return {names_.begin(), names_.end()};
+  }
+
+ private:
+  std::vector<std::string> names_;
+};
+
+inline std::string names_of(const std::vector<shoal::Device>& devices) {
+  std::string names;
+  for (const shoal::Device& device : devices) names += (names.empty() ? "" : ", ") + device.str();
+  return names;
+}
+
+class Stopwatch {
+ public:
+  double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace example
