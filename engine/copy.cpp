@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "engine/backend.h"
+#include "engine/link.h"
 #include "engine/recorder.h"
 #include "engine/tensor_impl.h"
 
@@ -15,6 +16,7 @@ void transfer(const Tensor& to, const Tensor& from) {
   const Span span({Activity::copy, "copy", from.device(), to.device(), byte_size(from)});
   Backend& source = backend(from.device());
   Backend& target = backend(to.device());
+  if (source.on_host() && target.on_host()) return over_link(byte_size(from), [&] { target.transfer(to, from); });
   if (source.on_host() == target.on_host()) return target.transfer(to, from);
   if (source.on_host()) return target.upload(to, data(from));
   source.download(data(to), from);

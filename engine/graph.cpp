@@ -6,6 +6,7 @@
 #include "engine/autograd.h"
 #include "engine/checkpoint.h"
 #include "engine/copy.h"
+#include "engine/recorder.h"
 #include "engine/require.h"
 
 namespace shoal {
@@ -36,6 +37,7 @@ Gradients Leaf::backward(Gradients& grads) {
     grad = empty(outputs[0].shape, strides, outputs[0].dtype, outputs[0].device);
     copy_into(grad, grads[0]);
   }
+  report_role(grad, Role::gradient);
   return {};
 }
 
@@ -96,6 +98,7 @@ void connect(const std::shared_ptr<Node>& node, std::string name, std::span<cons
     const bool tracked = input.defined() && impl(input).requires_grad;
     node->inputs.push_back(tracked ? impl(input).edge : Edge{});
     if (tracked) state.clock = std::max(state.clock, impl(input).edge.node->sequence);
+    if (tracked && listening() && impl(input).edge.node->as_leaf()) report_role(input, Role::parameter);
   }
   node->sequence = ++state.clock;
   node->thread = thread_number();
@@ -169,6 +172,8 @@ Tensor autograd::function(std::string name, const std::vector<Tensor>& inputs, s
   require(forward && backward, "{}: autograd::function needs both a forward and a backward.", name);
   Tensor output;
   {
+    const bool located = !inputs.empty() && inputs[0].defined();
+    const detail::Span span({detail::Activity::op, name, located ? inputs[0].device() : current_device()});
     const NoGrad no_grad;
     output = forward();
   }

@@ -13,6 +13,10 @@
 #include "engine/device.h"
 #include "engine/function_ref.h"
 
+namespace shoal {
+class Tensor;
+}
+
 namespace shoal::detail {
 
 class Node;
@@ -23,12 +27,15 @@ enum class Activity {
   phase,       // scatter, replicate, parallel_apply, gather, backward
   task,        // a replica, stage or rank; `index` says which
   wait,        // blocked on another task
-  copy,        // `bytes` from `device` to `peer`
+  copy,        // `bytes` from `device` to `peer`; if that is in another process, `index` is its rank
   collective,  // `bytes` of payload
   bucket,      // gradient bucket `index`, of `bytes`
   slot,        // a pipeline stage's forward or backward of micro-batch `index`
   optimizer,
 };
+
+// What a block of memory is used for. A block that is never given a role holds activations or data.
+enum class Role { parameter, gradient, optimizer_state, activation };
 
 struct Event {
   Activity activity;
@@ -47,6 +54,7 @@ class Listener {
   virtual void end() = 0;
   virtual void allocated(Device /*device*/, const void* /*block*/, std::size_t /*bytes*/) {}
   virtual void released(Device /*device*/, const void* /*block*/, std::size_t /*bytes*/) {}
+  virtual void used_as(const Tensor& /*tensor*/, Role /*role*/) {}
   // A backward pass is about to run these nodes, in this order.
   virtual void graph(std::span<Node* const> /*nodes*/) {}
 };
@@ -58,6 +66,10 @@ void remove_listener(const Listener* listener);
 extern std::atomic<bool> any_listener;
 inline bool listening() { return any_listener.load(std::memory_order_relaxed); }
 void report(FunctionRef<void(Listener&)> message);
+
+inline void report_role(const Tensor& tensor, Role role) {
+  if (listening()) report([&](Listener& listener) { listener.used_as(tensor, role); });
+}
 
 // Reports an event that lasts as long as it does.
 class Span {

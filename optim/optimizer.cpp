@@ -92,6 +92,9 @@ void Stateful::update_each(const Update& update) {
     update(dense, dense_grad, state);
     if (&impl(dense) != &impl(parameter)) copy_into(parameter, dense);
     mark_changed(parameter);
+    report_role(parameter, Role::parameter);
+    report_role(grad, Role::gradient);
+    for (const Tensor& buffer : state.buffers) report_role(buffer, Role::optimizer_state);
   }
 }
 

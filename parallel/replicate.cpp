@@ -12,12 +12,13 @@ std::vector<Tensor> copies_on(const Tensor& tensor, const std::vector<Device>& d
   copies.reserve(devices.size());
   for (const Device device : devices) copies.push_back(tensor.detach().to(device));
 
-  record_many("replicate", copies, {&tensor, 1}, [source = tensor.device()](Gradients& grads, const Node& /*node*/) {
+  record_many("replicate", copies, {&tensor, 1}, [source = tensor.device()](Gradients& grads, const Node& node) {
     // Each is added as it is fetched, so the source never holds them all. A replica that did not use it has none.
     Tensor sum;
     for (Tensor& slot : grads) {
       const Tensor grad = std::move(slot);
       if (!grad.defined()) continue;
+      if (node.inputs[0].node->as_leaf()) report_role(grad, Role::gradient);
       if (sum.defined()) {
         add_into(sum, grad);
       } else {
@@ -53,6 +54,7 @@ void place_replicas(const nn::Module& module, const std::vector<nn::Module*>& co
       Tensor& member = *replicas[r].tensors[i].tensor;
       member = shares_buffer ? placed[r].clone() : placed[r];
       impl(member).origin = &impl(original);
+      if (source.tensors[i].is_parameter) report_role(member, Role::parameter);
     }
   }
 }
