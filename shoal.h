@@ -22,3 +22,4 @@
 #include "parallel/data_parallel.h"
 #include "parallel/distributed.h"
 #include "parallel/pipeline.h"
+#include "parallel/sharded_optimizer.h"

@@ -7,5 +7,6 @@ subdir('comm')
 sources += files('distributed/gradient_sync.cpp', 'distributed/reducer.cpp', 'distributed/wrapper.cpp')
 install_headers('distributed.h', 'process_group.h', subdir: 'shoal/parallel')
 shoal_run_sources = files('launch/children.cpp', 'launch/job.cpp', 'launch/main.cpp')
-sources += files('balance.cpp', 'pipeline.cpp', 'schedule.cpp')
-install_headers('pipeline.h', subdir: 'shoal/parallel')
+
+sources += files('balance.cpp', 'pipeline.cpp', 'schedule.cpp', 'sharded_optimizer.cpp')
+install_headers('pipeline.h', 'sharded_optimizer.h', subdir: 'shoal/parallel')

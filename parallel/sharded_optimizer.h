@@ -1,0 +1,50 @@
+// ShardedOptimizer: each rank updates its own share of the weights, and the ranks then exchange the results.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "optim/optimizer.h"
+#include "parallel/process_group.h"
+
+namespace shoal::parallel {
+
+// ZeRO stage 1: each rank keeps optimizer state for an equal share of the elements only. It expects gradients that are
+// already reduced, as DistributedDataParallel leaves them, so clip_grad_norm_ works as on one device.
+class ShardedOptimizer : public optim::Optimizer {
+ public:
+  ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, optim::SGDOptions options);
+  ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, optim::AdamOptions options);
+  ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, optim::AdamWOptions options);
+
+  // A collective.
+  void step() override;
+  // A collective. Every rank gets the whole state, in the plain optimizer's format.
+  StateDict state_dict() const override;
+  // Takes the whole state, from a plain optimizer or from any number of ranks, and keeps this rank's share.
+  void load_state_dict(const StateDict& state) override;
+
+ private:
+  // How one parameter is dealt out.
+  struct Deal {
+    Shape order;                       // the strides by which its elements are counted
+    std::vector<std::int64_t> bounds;  // rank r has the elements from bounds[r] up to bounds[r + 1]
+    Tensor own;                        // this rank's, as the plain optimizer sees them
+  };
+
+  ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, const char* kind, double lr);
+  std::vector<Tensor> own_pieces() const;
+  // This rank's elements of a tensor that has the parameter's shape.
+  Tensor piece_of(const Tensor& tensor, const Deal& deal) const;
+  // Fills in the other ranks' elements of a tensor that lies in the deal's order.
+  void complete(const Tensor& tensor, const Deal& deal) const;
+  void agree(const char* call, const std::vector<bool>& taking_part, const char* what) const;
+
+  ProcessGroup group_;
+  const char* kind_;
+  std::vector<Deal> deals_;
+  std::unique_ptr<optim::Optimizer> plain_;  // its parameter i is deals_[i].own
+};
+
+}  // namespace shoal::parallel
