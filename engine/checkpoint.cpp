@@ -1,6 +1,10 @@
 #include "engine/checkpoint.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "engine/autograd.h"
+#include "engine/copy.h"
 #include "engine/recorder.h"
 #include "engine/require.h"
 
@@ -11,7 +15,25 @@ namespace {
 void require_same_run(bool same) {
   require(same,
           "checkpoint: the body did other work when it ran again. It must depend only on its input, on tensors that "
-          "have not changed, and on shoal's random generator.");
+          "have not changed, and on shoal's random generator. Call backward() before eval() or optimizer.step().");
+}
+
+// A few elements from all over a body's output. The odd step keeps them out of any one column.
+Tensor sample_of(const Tensor& output) {
+  if (!output.defined()) return {};
+  const std::int64_t step = (output.numel() / 32) | 1;
+  return copy_of(view(with_strides(output, dense_strides(output)), {(output.numel() + step - 1) / step}, {step}));
+}
+
+// Up to rounding, since not every GPU kernel repeats bit for bit.
+bool same_values(const Tensor& first, const Tensor& second) {
+  if (!first.defined() || !second.defined()) return first.defined() == second.defined();
+  const std::vector<double> a = first.to_vector<double>(), b = second.to_vector<double>();
+  double largest = 0;
+  for (const double value : a) largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
+  return std::ranges::equal(a, b, [&](double x, double y) {
+    return x == y || (std::isnan(x) && std::isnan(y)) || std::abs(x - y) <= 1e-3 * largest;
+  });
 }
 
 }  // namespace
@@ -23,6 +45,7 @@ Tensor Checkpoint::run(const Tensor& input) {
   const Scoped active(thread_state().checkpoint, this);
   Tensor output = body_(input);
   first_run_ = false;
+  if (!entries_.empty()) sample_ = sample_of(output);
   state_.checkpoint = nullptr;
   std::erase_if(versions_, [](const auto& entry) { return entry.first.expired(); });
   return output;
@@ -30,13 +53,15 @@ Tensor Checkpoint::run(const Tensor& input) {
 
 std::function<Tensor()> Checkpoint::save(const Tensor& tensor) {
   if (!first_run_) {
-    require_same_run(next_entry_ < entries_.size() && entries_[next_entry_].shape == tensor.shape());
+    require_same_run(next_entry_ < entries_.size());
+    const Entry& entry = entries_[next_entry_++];
+    require_same_run(entry.shape == tensor.shape() && entry.dtype == tensor.dtype() && entry.device == tensor.device());
     const Scoped plain(thread_state().checkpoint, nullptr);
-    if (const auto holder = entries_[next_entry_++].holder.lock()) *holder = Saved(tensor);
+    if (const auto holder = entry.holder.lock()) *holder = Saved(tensor);
     return [] { return Tensor(); };  // nothing walks the second run's graph
   }
   auto holder = std::make_shared<Saved>();
-  entries_.push_back({tensor.shape(), holder});
+  entries_.push_back({tensor.shape(), tensor.dtype(), tensor.device(), holder});
   versions_.emplace_back(impl(tensor).storage, impl(tensor).storage->version);
   return [self = shared_from_this(), holder] {
     const std::lock_guard lock(self->mutex_);
@@ -60,10 +85,11 @@ void Checkpoint::replay() {
   again.checkpoint = this;
   const Scoped state(thread_state(), std::move(again));
   next_entry_ = next_result_ = 0;
-  body_(input);
-  require_same_run(next_entry_ == entries_.size());
+  const Tensor sample = sample_of(body_(input));
+  require_same_run(next_entry_ == entries_.size() && same_values(sample_, sample));
   replayed_ = true;
   input_ = {};
+  sample_ = {};
 }
 
 Tensor Checkpoint::once(FunctionRef<Tensor()> compute) {

@@ -28,6 +28,8 @@ class Checkpoint : public std::enable_shared_from_this<Checkpoint> {
  private:
   struct Entry {
     Shape shape;
+    DType dtype;
+    Device device;
     std::weak_ptr<Saved> holder;  // owned by the node that needs it, so it goes when that has run
   };
   void replay();
@@ -39,6 +41,7 @@ class Checkpoint : public std::enable_shared_from_this<Checkpoint> {
   std::vector<Entry> entries_;
   std::vector<std::pair<std::weak_ptr<Storage>, std::uint64_t>> versions_;
   std::vector<Tensor> results_;  // of once()
+  Tensor sample_;  // of the first run's output: the second must match it, or the gradient would be wrong in silence
   bool first_run_ = true;
   std::size_t next_entry_ = 0, next_result_ = 0;
   bool replayed_ = false;
