@@ -8,6 +8,7 @@ device_suites = []
 subdir('data')
 subdir('engine')
 subdir('golden')
+subdir('parallel')
 subdir('parallel/comm')
 
 test_programs = {}

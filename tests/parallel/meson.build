@@ -1,0 +1,2 @@
+suites += {'big_models': files('../engine/checkpoint_test.cpp', 'pipeline_test.cpp', 'sharded_optimizer_test.cpp')}
+device_suites += 'big_models'
