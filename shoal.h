@@ -4,6 +4,7 @@
 #include "data/files.h"
 #include "data/loader.h"
 #include "engine/autograd.h"
+#include "engine/gpu_modes.h"
 #include "engine/random.h"
 #include "engine/tensor.h"
 #include "nn/init.h"
