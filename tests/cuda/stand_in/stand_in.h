@@ -1,0 +1,54 @@
+// A strict host stand-in for the CUDA runtime, cuBLAS, cuDNN and NCCL, with SHOAL_SIMULATED_DEVICES devices (4 by
+// default). It defines the real headers' functions; this file is what a test can ask of it besides.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+namespace stand_in {
+
+// Queues a kernel, which is called once for each thread of a one-dimensional grid.
+cudaError_t launch(dim3 grid, dim3 block, cudaStream_t stream, std::function<void()> kernel);
+// For a running kernel. `members` are the lanes of the warp that take part, as bits.
+extern uint3 threadIdx, blockIdx, blockDim, gridDim;
+void sync_block();
+unsigned shuffle(unsigned members, unsigned value, unsigned lane_mask);
+
+// Runs all that is queued, then returns the first fault and forgets it. Until then a fault fails every call, as a
+// sticky error does; one that is never taken fails the process at exit.
+std::string take_fault();
+
+struct Counts {
+  std::int64_t mallocs = 0;  // of device or pinned memory
+  std::int64_t host_waits = 0;
+  std::int64_t launches = 0;
+  std::int64_t direct_peer_copies = 0;
+  std::int64_t staged_peer_copies = 0;
+  std::int64_t algorithm_searches = 0;
+  std::int64_t unrepeatable_convolutions = 0;
+  std::int64_t collectives = 0;
+  std::int64_t aborts = 0;
+};
+Counts counts();
+
+// The NVTX ranges since the last call, as "<outer<inner>>".
+std::string take_ranges();
+
+// Whether cudaSetDevice has chosen it, which on a real device takes memory there.
+bool has_context(int device);
+
+struct Settings {
+  std::size_t capacity = std::size_t{16} << 30;  // bytes on each device
+  std::chrono::milliseconds patience{60'000};    // a host wait that lasts longer is a deadlock
+  bool link_down = false;                        // collectives never finish, and NCCL does not notice
+  bool peer_lost = false;                        // collectives never finish, and NCCL reports a remote error
+  std::string failing_call{};                    // the next call of this runtime function fails
+};
+void configure(const Settings& settings);
+
+}  // namespace stand_in
