@@ -18,3 +18,4 @@ foreach name, suite_sources : suites
   test(name, program, suite: 'cpu', timeout: 600)
 endforeach
 subdir('parallel/launch')
+subdir('cuda')

@@ -1,0 +1,71 @@
+// Checked calls into the CUDA runtime.
+#include "engine/cuda/runtime.h"
+
+#include "engine/require.h"
+
+namespace shoal::detail {
+
+void check(cudaError_t status, const char* call, int device) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next caller to ask would take the blame
+  const std::string message = fmt::format("{} failed on cuda:{}: {} (CUDA error {}).", call, device,
+                                          cudaGetErrorString(status), static_cast<int>(status));
+  if (status == cudaErrorMemoryAllocation)
+    throw OutOfMemory(message + " Use a smaller batch, or a GPU with more room.");
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    throw Error(message + " Add this GPU's architecture to the build option gpu_architectures.");
+  }
+  const bool sticky = status >= cudaErrorIllegalAddress && status <= cudaErrorLaunchFailure;
+  throw Error(message + (sticky ? " An earlier kernel may be the cause: CUDA_LAUNCH_BLOCKING=1 finds it." : ""));
+}
+
+void make_current(int device) { check(cudaSetDevice(device), "cudaSetDevice", device); }
+
+CudaStream::CudaStream(int device) : device_(device) {
+  make_current(device);
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags", device);
+  stream_.reset(stream);
+}
+
+void CudaStream::copy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind) const {
+  check(cudaMemcpyAsync(to, from, bytes, kind, get()), "cudaMemcpyAsync", device_);
+}
+
+void CudaStream::synchronize() const { check(cudaStreamSynchronize(get()), "cudaStreamSynchronize", device_); }
+
+CudaEvent::CudaEvent(int device, unsigned flags) : device_(device) {
+  make_current(device);
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "cudaEventCreateWithFlags", device);
+  event_.reset(event);
+}
+
+void CudaEvent::record(const CudaStream& stream) {
+  check(cudaEventRecord(event_.get(), stream.get()), "cudaEventRecord", device_);
+  recorded_ = true;
+}
+
+void CudaEvent::block(const CudaStream& stream) const {
+  if (recorded_) check(cudaStreamWaitEvent(stream.get(), event_.get()), "cudaStreamWaitEvent", device_);
+}
+
+bool CudaEvent::reached() const {
+  const cudaError_t status = cudaEventQuery(event_.get());
+  if (status == cudaErrorNotReady) {
+    cudaGetLastError();
+    return false;
+  }
+  check(status, "cudaEventQuery", device_);
+  return true;
+}
+
+void CudaEvent::synchronize() const { check(cudaEventSynchronize(event_.get()), "cudaEventSynchronize", device_); }
+
+float CudaEvent::milliseconds_since(const CudaEvent& start) const {
+  float elapsed = 0;
+  check(cudaEventElapsedTime(&elapsed, start.event_.get(), event_.get()), "cudaEventElapsedTime", device_);
+  return elapsed;
+}
+
+}  // namespace shoal::detail

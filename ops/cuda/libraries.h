@@ -1,0 +1,28 @@
+// The kernels that cuBLAS and cuDNN compute, on float32 and float64. ops/kernels.h describes their tensors.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "ops/kernels.h"
+
+namespace shoal::detail {
+
+void cublas_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias);
+
+// Which of a convolution's three tensors is computed from the other two.
+enum class Computed { input_grad, weight_grad, output };
+// No tensor may have more than INT32_MAX elements.
+void cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y, const Window& window);
+
+// A library's handle and what goes with it, made on a device's first use. One serves all threads, as the stream does.
+// It is never destroyed, since CUDA may be gone by the time static destructors run.
+template <class State>
+State& state_of(Device device) {
+  static std::mutex mutex;
+  static auto* const states = new std::map<int, State>;
+  const std::lock_guard lock(mutex);
+  return states->try_emplace(device.index(), device).first->second;
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,283 @@
+// The communicator for ranks that each have a GPU: NCCL, on a stream of its own.
+//
+// NCCL's kernels wait for their peers for ever. So the communicator is non-blocking, and a watchdog aborts it when a
+// rank is lost or a transfer outlasts the time-out. That frees the device, and the next host wait throws the reason.
+#include <nccl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <condition_variable>
+#include <cstdlib>
+#include <deque>
+#include <set>
+#include <thread>
+#include <utility>
+
+#include "engine/cuda/gpu.h"
+#include "engine/function_ref.h"
+#include "engine/require.h"
+#include "engine/tensor_impl.h"
+#include "parallel/comm/communicator.h"
+
+namespace shoal::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+ncclDataType_t type_of(const Tensor& tensor) {
+  if (tensor.dtype() == DType::float32) return ncclFloat32;
+  if (tensor.dtype() == DType::float64) return ncclFloat64;
+  return tensor.dtype() == DType::int64 ? ncclInt64 : ncclUint8;
+}
+
+ncclRedOp_t operation_of(ReduceOp op) {
+  return op == ReduceOp::max ? ncclMax : op == ReduceOp::min ? ncclMin : ncclSum;
+}
+
+std::size_t count_of(const Tensor& tensor) { return static_cast<std::size_t>(tensor.numel()); }
+
+bool is_even(Bounds bounds) {
+  return std::ranges::adjacent_find(bounds, [&](auto first, auto last) { return last - first != bounds[1]; }) ==
+         bounds.end();
+}
+
+class Nccl final : public Communicator {
+ public:
+  Nccl(Control& control, Device device, bool one_process)
+      : control_(control),
+        gpu_(use_gpu(device)),
+        one_process_(one_process),
+        stream_(gpu_.index()),
+        ready_(gpu_.index()) {
+    ncclUniqueId id{};
+    if (control.rank() == 0) check_call(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    control.exchange(std::string(std::begin(id.internal), sizeof id.internal))
+        .front()
+        .copy(std::begin(id.internal), sizeof id.internal);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    abort_on_error([&] {
+      ncclComm_t comm = nullptr;
+      const ncclResult_t result = ncclCommInitRankConfig(&comm, control.size(), id, control.rank(), &config);
+      comm_.reset(comm);
+      finish_call(result, "ncclCommInitRankConfig");
+    });
+    watchdog_ = std::thread([this] { watch(); });
+  }
+
+  ~Nccl() override {
+    (std::lock_guard(mutex_), stopping_ = true);
+    changed_.notify_all();
+    watchdog_.join();                                       // which closes the communicator
+    if (one_process_ && second_hand_) gpu_.defer(nullptr);  // the rank that failed first reports to the same caller
+  }
+
+  const char* name() const override { return "NCCL"; }
+
+  Pending all_reduce(const Tensor& buffer, ReduceOp op) override {
+    return issue("ncclAllReduce", [&] {
+      return ncclAllReduce(data(buffer), data(buffer), count_of(buffer), type_of(buffer), operation_of(op), comm_.get(),
+                           stream_.get());
+    });
+  }
+
+  Pending broadcast(const Tensor& buffer, int root) override {
+    return issue("ncclBroadcast", [&] { return broadcast_call(buffer, root); });
+  }
+
+  // NCCL's own all-gather and reduce-scatter need pieces of one size. Others go as one call for each piece.
+  Pending all_gather(const Tensor& buffer, Bounds bounds) override {
+    if (!is_even(bounds)) {
+      return issue_group("ncclBroadcast", control_.size(),
+                         [&](int root) { return broadcast_call(piece(buffer, bounds, root), root); });
+    }
+    const Tensor own = piece(buffer, bounds, control_.rank());
+    return issue("ncclAllGather", [&] {
+      return ncclAllGather(data(own), data(buffer), count_of(own), type_of(own), comm_.get(), stream_.get());
+    });
+  }
+
+  Pending reduce_scatter(const Tensor& buffer, Bounds bounds, ReduceOp op) override {
+    if (!is_even(bounds)) {
+      return issue_group("ncclReduce", control_.size(), [&](int root) {
+        const Tensor part = piece(buffer, bounds, root);
+        if (part.numel() == 0) return ncclSuccess;
+        return ncclReduce(data(part), data(part), count_of(part), type_of(part), operation_of(op), root, comm_.get(),
+                          stream_.get());
+      });
+    }
+    const Tensor own = piece(buffer, bounds, control_.rank());
+    return issue("ncclReduceScatter", [&] {
+      return ncclReduceScatter(data(buffer), data(own), count_of(own), type_of(own), operation_of(op), comm_.get(),
+                               stream_.get());
+    });
+  }
+
+  Pending send_recv(const Tensor& outgoing, int to, const Tensor& incoming, int from) override {
+    return issue_group("ncclSend and ncclRecv", 2, [&](int half) {
+      const Tensor& tensor = half == 0 ? outgoing : incoming;
+      if (!tensor.defined()) return ncclSuccess;
+      if (half == 0) return ncclSend(data(tensor), count_of(tensor), type_of(tensor), to, comm_.get(), stream_.get());
+      return ncclRecv(data(tensor), count_of(tensor), type_of(tensor), from, comm_.get(), stream_.get());
+    });
+  }
+
+ private:
+  ncclResult_t broadcast_call(const Tensor& buffer, int root) {
+    if (buffer.numel() == 0) return ncclSuccess;
+    return ncclBroadcast(data(buffer), data(buffer), count_of(buffer), type_of(buffer), root, comm_.get(),
+                         stream_.get());
+  }
+
+  Pending issue(const char* name, FunctionRef<ncclResult_t()> call) {
+    const std::lock_guard lock(mutex_);
+    control_.require_working();  // the communicator is there for as long as the group works
+    const auto done = std::make_shared<CudaEvent>(gpu_.index());
+    abort_on_error([&] {
+      ready_.record(gpu_.stream());
+      ready_.block(stream_);
+      finish_call(call(), name);  // only now is the kernel in the stream
+      done->record(stream_);
+    });
+    if (in_flight_.empty()) deadline_ = Clock::now() + control_.timeout();
+    in_flight_.push_back(done);
+    return [&gpu = gpu_, done] {
+      make_current(gpu.index());
+      done->block(gpu.stream());
+    };
+  }
+
+  // Calls in one group make progress together.
+  Pending issue_group(const char* name, int count, FunctionRef<ncclResult_t(int)> call) {
+    return issue(name, [&] {
+      check_call(ncclGroupStart(), "ncclGroupStart");
+      const auto failed = [](ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; };
+      ncclResult_t result = ncclSuccess;
+      for (int i = 0; i < count && !failed(result); ++i) result = call(i);
+      const ncclResult_t end = ncclGroupEnd();
+      return failed(result) ? result : end;
+    });
+  }
+
+  void check_call(ncclResult_t result, const char* call) {
+    if (result == ncclSuccess || result == ncclInProgress) return;
+    throw control_.transport_failed(fmt::format("{} failed on cuda:{}: {} ({}). NCCL_DEBUG=INFO says more", call,
+                                                gpu_.index(), ncclGetErrorString(result), ncclGetLastError(nullptr)));
+  }
+
+  ncclResult_t state() {
+    ncclResult_t state = ncclSuccess;
+    const ncclResult_t result = ncclCommGetAsyncError(comm_.get(), &state);
+    return result == ncclSuccess ? state : result;
+  }
+
+  // Throws if waiting any longer is of no use.
+  void require_hope(Clock::time_point deadline) {
+    if (const auto fault = control_.fault()) {
+      second_hand_ = true;
+      throw control_.give_up(*fault, -1);
+    }
+    if (Clock::now() > deadline) throw control_.time_out();
+  }
+
+  void finish_call(ncclResult_t result, const char* call) {
+    const auto start = Clock::now();
+    while (result == ncclInProgress) {
+      require_hope(start + control_.timeout());
+      // Most calls take microseconds; the first of each kind connects the ranks.
+      Clock::now() - start < 1ms ? std::this_thread::yield() : std::this_thread::sleep_for(200us);
+      result = state();
+    }
+    check_call(result, call);
+  }
+
+  void abort_on_error(FunctionRef<void()> body) {
+    try {
+      body();
+    } catch (const Error& error) {
+      const GroupFailure failure = control_.give_up(error.what(), control_.rank());
+      if (!in_flight_.empty()) {  // before the abort lets a waiting host go
+        gpu_.defer(std::make_exception_ptr(
+            GroupFailure(fmt::format("a collective on cuda:{} was aborted, so what was computed since is wrong: {}",
+                                     gpu_.index(), failure.what()))));
+      }
+      comm_.reset();
+      ready_.record(stream_);  // the aborted kernels' buffers are about to be freed
+      ready_.block(gpu_.stream());
+      throw;
+    }
+  }
+
+  void poll() {
+    make_current(gpu_.index());
+    for (; !in_flight_.empty() && in_flight_.front()->reached(); in_flight_.pop_front()) {
+      check_call(state(), "a transfer");  // a kernel also ends when its connection has failed
+      deadline_ = Clock::now() + control_.timeout();
+    }
+    if (in_flight_.empty()) return;
+    check_call(state(), "a transfer");
+    require_hope(deadline_);
+  }
+
+  // Finalizing sends what the last transfers left in NCCL's buffers. It may also wait for the other ranks, which learn
+  // that this one has left only afterwards; so it gets a moment, and no more.
+  void close() {
+    if (control_.fault()) return;
+    const auto deadline = Clock::now() + 2s;
+    ncclResult_t result = ncclCommFinalize(comm_.get());
+    for (; result == ncclInProgress && Clock::now() < deadline; result = state()) std::this_thread::sleep_for(200us);
+    if (result == ncclSuccess) check_call(ncclCommDestroy(comm_.release()), "ncclCommDestroy");
+  }
+
+  void watch() {
+    std::unique_lock lock(mutex_);
+    try {
+      while (comm_ && !(stopping_ && in_flight_.empty())) {
+        changed_.wait_for(lock, stopping_ ? 1ms : 20ms);
+        if (comm_) abort_on_error([&] { poll(); });
+      }
+      make_current(gpu_.index());
+      if (comm_) close();
+    } catch (const Error& error) {
+      control_.give_up(error.what(), control_.rank());  // the rank's next call throws it
+    }
+    comm_.reset();
+  }
+
+  Control& control_;
+  Gpu& gpu_;
+  bool one_process_;
+  CudaStream stream_;
+
+  std::mutex mutex_;  // for all below: NCCL lets only one thread use a communicator, or abort it
+  std::condition_variable changed_;
+  CudaEvent ready_;
+  Owned<ncclComm_t, ncclCommAbort> comm_;
+  std::deque<std::shared_ptr<CudaEvent>> in_flight_;
+  Clock::time_point deadline_;  // for the first of them
+  bool second_hand_ = false;    // the failure was not found here
+  bool stopping_ = false;
+  std::thread watchdog_;
+};
+
+// Null if two ranks share a GPU, which NCCL refuses.
+std::unique_ptr<Communicator> make_nccl(Control& control, Device device) {
+  std::array<char, 32> bus{};
+  const int index = use_gpu(device).index();
+  check(cudaDeviceGetPCIBusId(bus.data(), static_cast<int>(bus.size()), index), "cudaDeviceGetPCIBusId", index);
+  const char* chosen = std::getenv("NCCL_HOSTID");  // which NCCL takes for the host's name
+  const std::string host = chosen ? chosen : host_name();
+  const auto distinct = [&](const auto& within_host) {
+    const std::vector<std::string> all = control.exchange(fmt::format("{}/{}", host, within_host));
+    return std::set(all.begin(), all.end()).size();
+  };
+  if (std::cmp_less(distinct(bus.data()), control.size())) return nullptr;
+  return std::make_unique<Nccl>(control, device, distinct(getpid()) == 1);
+}
+
+[[gnu::constructor]] void offer_nccl() { gpu_communicator_maker() = make_nccl; }
+
+}  // namespace
+}  // namespace shoal::detail

@@ -1,0 +1,126 @@
+// What only the stand-in can show of the CUDA layer: its calls counted, and failures injected. Needs four devices.
+#include <doctest/doctest.h>
+
+#include "shoal.h"
+#include "tests/cuda/configured.h"
+
+using namespace shoal;
+
+namespace {
+
+nn::Sequential small_cnn() {
+  return nn::Sequential(nn::Conv2d(1, 4, 3), nn::BatchNorm2d(4), nn::ReLU(), nn::MaxPool2d(2), nn::Flatten(),
+                        nn::Dropout(0.1), nn::Linear(36, 5));
+}
+
+}  // namespace
+
+TEST_CASE("D17 a GPU that is not used is not touched") {  // first, since it cannot be undone
+  CHECK(cuda_devices().size() == 4);
+  const DeviceGuard guard("cuda:2");
+  CHECK(sum(ones({3})).item() == 3);
+  CHECK(stand_in::has_context(2));
+  CHECK(!stand_in::has_context(1));
+  CHECK(!stand_in::has_context(0));
+  CHECK_THROWS_WITH_AS(ones({1}, {.device = "cuda:4"}), doctest::Contains("this machine has 4 GPUs"), Error);
+}
+
+TEST_CASE("a steady training step allocates nothing, searches for nothing and never waits") {
+  for (const std::vector<Device>& devices : {std::vector<Device>{"cuda:0"}, {"cuda:0", "cuda:0"}, cuda_devices()}) {
+    CAPTURE(devices.size());
+    manual_seed(0);
+    const Tensor images = randn({8, 1, 8, 8}, {.device = "cpu"}), classes = randint(0, 5, {8}, {.device = "cpu"});
+    nn::Sequential model = small_cnn();
+    model.to(devices[0]);
+    parallel::DataParallel replicas(model, devices);
+    optim::Adam adam(model.parameters(), {.lr = 0.01});
+    const auto train = [&](int steps) {
+      Tensor loss;
+      for (int step = 0; step < steps; ++step) {
+        adam.zero_grad();
+        loss = replicas.loss(cross_entropy, images, classes);
+        loss.backward();
+        adam.step();
+      }
+      return loss;
+    };
+    const double first = train(1).item();
+    // Replicas that share a GPU share its cache, whose size then depends on how their threads happen to overlap.
+    const bool shared = devices.size() == 2;
+    train(4);
+    const stand_in::Counts before = stand_in::counts();
+    const Tensor last = train(10);
+    const stand_in::Counts after = stand_in::counts();
+    CHECK(after.launches > before.launches);
+    if (!shared) CHECK(after.mallocs == before.mallocs);
+    CHECK(after.host_waits == before.host_waits);
+    CHECK(after.algorithm_searches == before.algorithm_searches);
+    CHECK(last.item() < first);
+    CHECK(stand_in::counts().host_waits == after.host_waits + 1);
+  }
+}
+
+TEST_CASE("a full device gives up its cache, then throws OutOfMemory, and goes on") {
+  const DeviceGuard guard("cuda:3");
+  const auto mebibytes = [](std::int64_t count) { return Shape{count << 18}; };
+  const Tensor kept = full({10}, 2);
+  const test::Configured small({.capacity = std::size_t{64 + 12} << 20});  // 64 MiB go to the staging buffers
+  ones(mebibytes(8));
+  CHECK(memory_stats("cuda:3").reserved >= 8 << 20);
+  const Tensor held = ones(mebibytes(6));  // fits only once the cached block has gone
+  CHECK_THROWS_WITH_AS(ones(mebibytes(8)), doctest::Contains("out of memory on cuda:3"), OutOfMemory);
+  CHECK(sum(kept * held[5]).item() == 20);
+}
+
+TEST_CASE("copies go directly between peers, and through the host between others") {
+  const Tensor x = full({3}, 2, {.device = "cuda:0"});
+  const stand_in::Counts before = stand_in::counts();
+  CHECK(sum(x.to("cuda:1")).item() == 6);
+  CHECK(stand_in::counts().direct_peer_copies == before.direct_peer_copies + 1);
+  CHECK(sum(x.to("cuda:2")).item() == 6);
+  CHECK(stand_in::counts().staged_peer_copies == before.staged_peer_copies + 1);
+}
+
+TEST_CASE("a failed call is an Error that names it and the device") {
+  const DeviceGuard guard("cuda:1");
+  const auto work = [] {
+    const Tensor x = tensor({1.0, 2.0}) + ones({2}, {.device = "cuda:0"}).to("cuda:1");
+    synchronize("cuda:1");
+    return sum(x).item();
+  };
+  for (const char* call : {"cudaLaunchKernelEx", "cudaMemcpyPeerAsync", "cudaMemcpyAsync", "cudaEventRecord",
+                           "cudaStreamWaitEvent", "cudaStreamSynchronize", "cudaEventSynchronize", "cudaSetDevice"}) {
+    const test::Configured failing({.failing_call = call});
+    CHECK_THROWS_WITH_AS(work(), doctest::Contains((std::string(call) + " failed on cuda:").c_str()), Error);
+    CHECK(work() == 5);
+  }
+}
+
+TEST_CASE("set_tf32 reaches both libraries") {
+  const DeviceGuard guard("cuda:0");
+  const Tensor x = full({1, 1, 1, 1}, 1 + 0x1p-12), one = ones({1, 1, 1, 1});
+  for (const bool on : {true, false}) {
+    set_tf32(on);
+    CHECK(matmul(x, one).item() == (on ? 1 : 1 + 0x1p-12));
+    CHECK(conv2d(x, one).item() == (on ? 1 : 1 + 0x1p-12));
+  }
+}
+
+TEST_CASE("set_deterministic leaves out the algorithms that do not repeat") {
+  const DeviceGuard guard("cuda:0");
+  for (const bool on : {true, false}) {
+    set_deterministic(on);
+    const std::int64_t before = stand_in::counts().unrepeatable_convolutions;
+    sum(conv2d(ones({1, 2, 4, 4}, {.requires_grad = true}), ones({2, 2, 3, 3}, {.requires_grad = true}))).backward();
+    CHECK(stand_in::counts().unrepeatable_convolutions - before == (on ? 0 : 2));
+  }
+}
+
+TEST_CASE("a profiler sees each op and its gradient as an NVTX range") {
+  const Tensor x = ones({1}, {.device = "cuda:0", .requires_grad = true});
+  stand_in::take_ranges();
+  const Tensor y = exp(x);
+  CHECK(stand_in::take_ranges() == "<exp>");
+  y.backward();
+  CHECK(stand_in::take_ranges().find("<exp backward") != std::string::npos);
+}

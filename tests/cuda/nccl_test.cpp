@@ -1,0 +1,109 @@
+// The NCCL communicator's choice, its waits and its watchdog, on simulated devices. The collectives' values are tested
+// with those of the other communicators, in tests/parallel/comm/.
+#include <atomic>
+#include <barrier>
+
+#include "parallel/comm/group.h"
+#include "tests/check.h"
+#include "tests/cuda/configured.h"
+
+using namespace shoal;
+using namespace std::chrono_literals;
+using parallel::ProcessGroup;
+
+namespace {
+
+const std::vector<Device> three{"cuda:1", "cuda:2", "cuda:3"};
+
+std::string communicator_of(const std::vector<Device>& devices) {
+  std::string name;
+  parallel::spawn(devices, [&](ProcessGroup& group) {
+    if (group.rank() == 0) name = detail::GroupAccess::group(group)->communicator_name();
+  });
+  return name;
+}
+
+// An aborted group leaves nothing behind that fails the next.
+void check_devices_still_work() {
+  parallel::spawn(three, [](ProcessGroup& group) {
+    const Tensor x = ones({2});
+    group.all_reduce(x);
+    CHECK(x.to_vector() == std::vector<float>{3, 3});
+  });
+}
+
+}  // namespace
+
+TEST_CASE("NCCL serves ranks that have a GPU each, and closes without an abort") {
+  const std::int64_t aborts = stand_in::counts().aborts;
+  CHECK(communicator_of(three) == "NCCL");
+  CHECK(stand_in::counts().aborts == aborts);
+  CHECK(communicator_of({"cuda:1", "cuda:1"}) != "NCCL");
+  CHECK(communicator_of({"cuda:1", "cpu:0"}) != "NCCL");
+}
+
+TEST_CASE("a steady step of DistributedDataParallel over NCCL never waits for a GPU") {
+  std::vector<stand_in::Counts> counts;
+  std::barrier count(std::ssize(three), [&]() noexcept { counts.push_back(stand_in::counts()); });
+  parallel::spawn(three, [&](ProcessGroup& group) {
+    nn::Sequential model(nn::Linear(4, 6), nn::BatchNorm1d(6), nn::ReLU(), nn::Linear(6, 3));
+    parallel::DistributedDataParallel replica(model, group, {.bucket_bytes = 64});
+    optim::SGD sgd(model.parameters(), {.lr = 0.1});
+    const Tensor x = randn({2 + group.rank(), 4}), classes = randint(0, 3, {2 + group.rank()});
+    for (int step = 0; step < 6; ++step) {
+      if (step == 2) count.arrive_and_wait();
+      sgd.zero_grad();
+      (step % 2 == 0 ? cross_entropy(replica(x), classes) : replica.loss(cross_entropy, x, classes)).backward();
+      sgd.step();
+    }
+    count.arrive_and_wait();
+    replica.check_sync();
+  });
+  CHECK(counts.at(1).collectives > counts.at(0).collectives);
+  CHECK(counts.at(1).host_waits == counts.at(0).host_waits);
+}
+
+TEST_CASE("a transfer that will never end is aborted, and the waiting host gets an Error, not its values") {
+  stand_in::Settings settings;
+  std::chrono::milliseconds timeout = 100s;
+  std::string words;
+  SUBCASE("the link is cut") {
+    settings.link_down = true;
+    timeout = 2s;
+    words = "was aborted";
+  }
+  SUBCASE("NCCL loses a peer") {
+    settings.peer_lost = true;
+    words = "a transfer failed on cuda:";
+  }
+  std::atomic<int> told = 0;
+  const auto rank_main = [&](ProcessGroup& group) {
+    const Tensor x = ones({2});
+    group.all_reduce(x);
+    group.barrier();  // every rank has issued it
+    stand_in::configure(settings);
+    told += test::lacking(test::error_of([&] { x.to_vector(); }), {words}).empty() ? 1 : 0;
+    CHECK_THROWS_AS(group.all_reduce(x), Error);
+  };
+  {
+    const test::Configured down({.link_down = true});
+    parallel::spawn(three, rank_main, {.timeout = timeout});
+  }
+  CHECK(told == 3);
+  check_devices_still_work();
+}
+
+TEST_CASE("D11 a rank that throws frees those whose GPUs wait for it, long before the time-out") {
+  const auto rank_main = [](ProcessGroup& group) {
+    const Tensor x = ones({2});
+    group.all_reduce(x);
+    group.barrier();
+    if (group.rank() == 1) throw Error("the disk is full");
+    CHECK_ERROR(x.to_vector(), "was aborted", "rank 1", "the disk is full");
+  };
+  {
+    const test::Configured down({.patience = 20s, .link_down = true});
+    CHECK_ERROR(parallel::spawn(three, rank_main), "the disk is full");
+  }
+  check_devices_still_work();
+}
