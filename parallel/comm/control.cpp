@@ -171,6 +171,7 @@ std::vector<std::string> Control::exchange(std::string bytes, Type type) {
 
 std::optional<std::string> Control::fault() {
   const std::lock_guard lock(mutex_);
+  if (left_) return {};  // aborting now could drop data that a peer has yet to read
   if (const std::optional<Fault> fault = obstacle({})) return fault->reason;
   return {};
 }
@@ -254,6 +255,7 @@ void Control::leave() {
   {
     const std::lock_guard lock(mutex_);
     if (failure_) return;
+    left_ = true;
     failure_ = {fmt::format("rank {} has left the group. A group of spawn lasts until its function returns.", rank_),
                 rank_};
   }

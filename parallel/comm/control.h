@@ -119,6 +119,7 @@ class Control {
   std::optional<Fault> peer_fault_;  // the first peer that went without a goodbye
   Deadline peer_fault_at_ = Deadline::max();
   std::optional<Fault> failure_;
+  bool left_ = false;
 };
 
 // The ends of a channel between `size` threads.

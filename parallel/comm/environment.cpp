@@ -86,7 +86,7 @@ Job describe_job(const Launcher& launcher, const Variables& variables, int world
 }  // namespace
 
 std::optional<std::string> process_variable(const std::string& name) {
-  const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe): shoal never sets one
+  const char* value = std::getenv(name.c_str());
   if (value == nullptr || *value == '\0') return {};
   return value;
 }

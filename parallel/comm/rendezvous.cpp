@@ -1,7 +1,10 @@
 // How the processes of a job meet.
 #include "parallel/comm/rendezvous.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <csignal>
 #include <map>
 #include <random>
 #include <thread>
@@ -22,7 +25,7 @@ constexpr auto longest_pause = 50ms;
 // Rank 0's store lasts as long as its process, to serve further groups and to refuse a rank that comes twice.
 void serve_store(const Placement& placement) {
   static std::mutex mutex;
-  static std::map<int, StoreServer> servers;
+  static auto& servers = *new std::map<int, StoreServer>;  // never destroyed: a forked child would stop them at exit
   const std::lock_guard lock(mutex);
   if (servers.contains(placement.store.port)) return;
   try {
@@ -33,12 +36,13 @@ void serve_store(const Placement& placement) {
   }
 }
 
-// How many times this rank has met before.
-int meetings_so_far(const Placement& placement) {
-  static std::mutex mutex;
-  static std::map<std::string, int> counts;
-  const std::lock_guard lock(mutex);
-  return counts[pack(placement.store.str(), placement.job, placement.rank)]++;
+// Whether a rank's earlier claimant is this process, making a further group, or one that has ended, as when a launched
+// script runs two programs in turn.
+bool is_predecessor(const std::optional<std::string>& claimant) {
+  if (!claimant) return false;
+  Unpacker fields(*claimant);
+  const auto process = fields.read<pid_t>();
+  return fields.string() == host_name() && (process == getpid() || (kill(process, 0) != 0 && errno == ESRCH));
 }
 
 class Rendezvous {
@@ -48,7 +52,6 @@ class Rendezvous {
         store_(store),
         timeout_(timeout),
         deadline_(deadline),
-        prefix_(fmt::format("shoal/{}/{}/", placement.job, meetings_so_far(placement))),
         listener_(Socket::listen({placement.one_host ? loopback : "", 0})),
         links_(placement.world_size) {}
 
@@ -76,10 +79,17 @@ class Rendezvous {
   }
 
  private:
+  // A rank's n-th claim belongs to the job's n-th meeting.
   void register_rank() {
+    const auto enter = [&](std::int64_t meeting) { prefix_ = fmt::format("shoal/{}/{}/", placement_.job, meeting); };
+    const std::string claimant = fmt::format("claimant/{}", placement_.rank);
     try {
-      if (store_.add(prefix_ + "claims/" + std::to_string(placement_.rank), 1) == 1) {
-        store_.set_patience(timeout_);
+      const std::int64_t claims = store_.add(fmt::format("shoal/{}/claims/{}", placement_.job, placement_.rank), 1);
+      store_.set_patience(timeout_);
+      enter(claims - 1);
+      if (claims == 1 || is_predecessor(store_.find(prefix_ + claimant))) {
+        enter(claims);
+        store_.set(prefix_ + claimant, pack(getpid(), host_name()));
         const std::string host = placement_.one_host ? loopback : store_.local_address().host;
         store_.set(address_key(placement_.rank),
                    pack(placement_.world_size, host, listener_.local_address().port, token_));

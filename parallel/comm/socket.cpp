@@ -100,6 +100,11 @@ Pipe::Pipe() {
   writer = Descriptor(ends[1]);
 }
 
+void Pipe::wake() const {
+  while (write(writer.get(), "", 1) < 0 && errno == EINTR) {
+  }
+}
+
 bool Address::is_loopback() const {
   in_addr number{};
   if (inet_pton(AF_INET, host.c_str(), &number) == 1) return ntohl(number.s_addr) >> 24U == IN_LOOPBACKNET;
@@ -170,7 +175,7 @@ bool Socket::write_some(std::string& bytes) const {
 }
 
 bool Socket::read_some(std::string& bytes) const {
-  std::array<char, 16384> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init): recv fills it
+  std::array<char, 16384> buffer;
   const ssize_t count = recv(fd(), buffer.data(), buffer.size(), 0);
   if (count <= 0) return count < 0 && would_block();
   bytes.append(buffer.data(), static_cast<std::size_t>(count));

@@ -39,9 +39,10 @@ class Descriptor {
   int fd_ = -1;
 };
 
-// Closing the writing end wakes a thread that polls the reading end.
 struct Pipe {
   Pipe();
+  // Wakes a thread that polls the reader. Closing the writer would not, while a forked child has a copy of it.
+  void wake() const;
   Descriptor reader, writer;
 };
 

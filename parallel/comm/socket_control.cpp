@@ -18,7 +18,7 @@ namespace {
 class OpenChannels {
  public:
   static OpenChannels& instance() {
-    static auto* channels = new OpenChannels;  // NOLINT(cppcoreguidelines-owning-memory): outlives static groups
+    static auto* channels = new OpenChannels;  // never destroyed, since a group may be static too
     return *channels;
   }
   void add(Control* control) {
@@ -60,7 +60,7 @@ class SocketControl final : public Control {
   ~SocketControl() override {
     OpenChannels::instance().remove(this);
     leave();
-    stop_.writer = {};
+    stop_.wake();
     reader_.join();
   }
 

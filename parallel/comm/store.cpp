@@ -172,7 +172,7 @@ StoreServer::StoreServer(Socket listener)
     : thread_([listener = std::move(listener), stop = stop_.reader.get()] { serve(listener, stop); }) {}
 
 StoreServer::~StoreServer() {
-  stop_.writer = {};
+  stop_.wake();
   thread_.join();
 }
 

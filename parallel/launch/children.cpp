@@ -108,7 +108,6 @@ pid_t Children::start(const std::vector<std::string>& command, const std::map<st
     if (!reads_input || isatty(STDIN_FILENO) != 0) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     dup2(output.writer.get(), STDOUT_FILENO);
     dup2(errors.writer.get(), STDERR_FILENO);
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): one thread
     for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
     pthread_sigmask(SIG_SETMASK, &signal_mask_, nullptr);
     std::vector<std::string> words = command;

@@ -40,7 +40,6 @@ std::string describe_end(const Rank& rank) {
   if (rank.ended_by_launcher) return "kept the other ranks waiting, and was ended";
   if (status == 0) return "exited while the other ranks still needed it";
   if (!WIFSIGNALED(status)) return fmt::format("exited with status {}", WEXITSTATUS(status));
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread calls it
   return fmt::format("was killed by signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
 }
 

@@ -8,7 +8,6 @@
 #include "parallel/comm/rendezvous.h"
 #include "parallel/comm/socket_control.h"
 #include "parallel/comm/store.h"
-#include "parallel/comm/wire.h"
 #include "tests/check.h"
 
 using namespace shoal::detail;
@@ -29,11 +28,10 @@ struct Launcher {
   explicit Launcher(Socket listener = Socket::listen({loopback, 0}))
       : address(listener.local_address()), server(std::move(listener)) {}
   Placement place(int rank, int size) const {
-    return {.rank = rank, .world_size = size, .store = address, .launcher_serves = true, .job = job};
+    return {.rank = rank, .world_size = size, .store = address, .launcher_serves = true};
   }
   Address address;
   StoreServer server;
-  std::string job = pack(std::chrono::steady_clock::now().time_since_epoch().count());
 };
 
 void for_both_channels(int size, std::chrono::milliseconds timeout, const std::function<void(Controls&)>& test) {

@@ -95,6 +95,9 @@ class Meeting(Case):
         for rank in self.by_hand([0, 1], 2, "twice"):
             self.ends(rank, 0, "^ranks 4")
 
+    def test_a_launched_script_can_run_two_programs_in_turn(self) -> None:
+        self.ends(self.launch("-n", 2, "sh", "-c", '"$0" sum && "$0" twice', RANK), 0, "sum 3", "ranks 4")
+
     def test_a_run_on_one_host_uses_loopback_only(self) -> None:
         job = self.launch("-n", 2, RANK, "idle")
         pids = [job.child.pid, *job.ready(2).values()]
@@ -126,6 +129,16 @@ class Meeting(Case):
     def test_d15_launches_at_once_do_not_collide(self) -> None:
         for size, job in [(size, self.launch("-n", size, RANK, "sum")) for size in (2, 3, 2)]:
             self.ends(job, 0, f"sum {size * (size + 1) // 2} ")
+
+    def test_d16_the_hosts_name_does_not_resolve(self) -> None:
+        renamed = ["unshare", "--map-root-user", "--uts", "--net", "sh", "-c"]
+        prepare = "hostname nowhere.invalid && ip link set lo up"
+        if self.start("env", *renamed, prepare).wait() != 0:
+            self.skipTest("no namespaces here")
+        self.ends(self.start(*renamed, f'{prepare} && "$0" -n 2 "$1" sum', SHOAL_RUN, RANK), 0, "sum 3")
+        by_hand = f'{prepare} && {{ RANK=1 "$0" sum & RANK=0 "$0" sum && wait $!; }}'
+        job = self.start(*renamed, by_hand, RANK, WORLD_SIZE=2, MASTER_ADDR="nowhere.invalid", MASTER_PORT=29500)
+        self.ends(job, 0, "sum 3")
 
     def test_d18_ranks_share_the_cores(self) -> None:
         alone = self.start(RANK, "sum")
