@@ -11,7 +11,7 @@
 
 using Body = std::function<void(shoal::parallel::ProcessGroup&)>;
 
-inline bool launched() { return std::getenv("RANK") != nullptr; }  // NOLINT(concurrency-mt-unsafe): never set here
+inline bool launched() { return std::getenv("RANK") != nullptr; }
 
 // Does nothing under a launcher. For tests that need a certain size, or that break their group.
 inline void on_threads(int size, const Body& body, std::chrono::milliseconds timeout = std::chrono::seconds(100)) {
@@ -22,7 +22,7 @@ inline void on_every_group(const Body& body) {
   for (const int size : {1, 2, 3, 4, 7}) on_threads(size, body);
   if (!launched()) return;
   static shoal::parallel::ProcessGroup group = [] {
-    const int rank = std::atoi(std::getenv("RANK"));  // NOLINT(concurrency-mt-unsafe,cert-err34-c)
+    const int rank = std::atoi(std::getenv("RANK"));
     return shoal::parallel::init_process_group({shoal::test::devices(rank + 1).back(), std::chrono::seconds(100)});
   }();
   body(group);

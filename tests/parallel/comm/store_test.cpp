@@ -114,7 +114,7 @@ TEST_CASE("store: a malformed or oversized message ends its connection and nothi
 
 TEST_CASE("store: it outlives random bytes") {
   const Server server;
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): repeatable
+  std::mt19937 random(1);
   for (int trial = 0; trial < 300; ++trial) {
     std::string bytes = greeting();
     for (int i = 0; i < 60; ++i) bytes += static_cast<char>(random() % 4 == 0 ? random() % 8 : 0);

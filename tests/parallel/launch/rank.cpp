@@ -40,7 +40,7 @@ void run(const std::string& scenario, std::chrono::milliseconds timeout) {
     const Tensor total = full({scenario == "sum" ? 1 : 1 << 22}, group.rank() + 1.0);
     group.all_reduce(total);
     std::cout << "sum " << mean(total).item<int>() << " threads " << get_num_threads() << '\n';
-    if (scenario == "exit") std::exit(0);  // NOLINT(concurrency-mt-unsafe): what is under test
+    if (scenario == "exit") std::exit(0);
   } else if (scenario == "twice") {
     const ProcessGroup second = parallel::init_process_group({.device = "cpu", .timeout = timeout});
     std::cout << "ranks " << second.all_gather(group.all_gather(ones({1}))).numel() << '\n';

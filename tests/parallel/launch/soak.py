@@ -1,0 +1,181 @@
+#!/usr/bin/env python3
+"""The long checks of many processes. Each runs only if its option is given.
+
+soak.py build --kills 100 --launches 200 --torchrun --mpirun --namespaces
+"""
+
+import argparse
+import contextlib
+import math
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from jobs import Process, tcp_sockets
+
+REPORT_SECONDS = 5  # within which a dead rank must be named
+CNN_SECONDS = 600
+
+
+class Build:
+    def __init__(self, folder: Path) -> None:
+        self.shoal_run = folder.resolve() / "shoal-run"
+        self.rank = folder.resolve() / "tests/parallel/launch/rank"
+        self.cnn = folder.resolve() / "examples/cnn"
+
+
+def require(condition: object, text: str, job: Process) -> None:
+    if not condition:
+        job.child.kill()
+        sys.exit(f"FAILED: {text}\n{job.output}")
+
+
+def kills(build: Build, count: int, seed: int) -> None:
+    """Every fourth kill comes while the ranks meet, and the others while they train."""
+    chance = random.Random(seed)
+    slowest = 0.0
+    for trial in range(count):
+        script = 'echo "pid $$"; exec "$0" forever'
+        job = Process([build.shoal_run, "-n", 5, "sh", "-c", script, build.rank])
+        victim, early = chance.randrange(5), trial % 4 == 3
+        pid = int(job.expect(rf"^\[{victim}\] pid (\d+)")[1])
+        if not early:
+            job.ready(5)
+        time.sleep(chance.uniform(0, 0.06 if early else 0.2))
+        os.kill(pid, signal.SIGKILL)
+        killed_at = time.monotonic()
+        require(job.wait() == 137, f"kill {trial}: the launcher did not exit with rank {victim}'s status", job)
+        require(f"rank {victim} failed first" in job.output, f"kill {trial}: the launcher blamed another rank", job)
+        for rank in set(range(5)) - {victim}:
+            named = re.compile(rf"\[{rank}\] error .*(rank {victim} (is lost|ended)|cannot reach rank {victim})")
+            delay = min((when - killed_at for when, line in job.lines if named.match(line)), default=math.inf)
+            require(delay < REPORT_SECONDS, f"kill {trial}: rank {rank} did not name rank {victim} in time", job)
+            slowest = max(slowest, delay)
+        require(not job.descendants(), f"kill {trial}: processes are left", job)
+    print(f"{count} kills: all four survivors named the dead rank every time, the slowest after {slowest:.2f} s")
+
+
+def launches(build: Build, count: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        script = 'cd "$TMPDIR"; echo "port $MASTER_PORT"; exec "$0" sum'
+        for trial in range(count):
+            job = Process(
+                [build.shoal_run, "-n", 4, "sh", "-c", script, build.rank], {"TMPDIR": folder, "HOME": folder}
+            )
+            port = int(job.expect(r"port (\d+)")[1])
+            require(job.wait() == 0 and job.output.count("sum 10 ") == 4, f"launch {trial} failed", job)
+            require(not job.descendants(), f"launch {trial} left processes", job)
+            still_open = any(listens and number == port for _, number, listens, _ in tcp_sockets())
+            require(not still_open, f"launch {trial} left port {port} open", job)
+            require(not os.listdir(folder), f"launch {trial} left {os.listdir(folder)}", job)
+    print(f"{count} launches of four ranks: all succeeded, and left no process, port or file")
+
+
+class Cnn:
+    """Compares the CNN example's losses under a launcher with those of one process."""
+
+    def __init__(self, build: Build) -> None:
+        self.command = [build.cnn, "--steps", 8]
+        self.expected = self.losses(Process(self.command))
+
+    @staticmethod
+    def losses(job: Process) -> list[float]:
+        require(job.wait(CNN_SECONDS) == 0, "the CNN example failed", job)
+        return [float(value) for value in re.findall(r"loss (\d+\.\d+)", job.output)]
+
+    def check(self, name: str, job: Process, ranks: int) -> None:
+        found = self.losses(job)
+        require(f"{ranks} ranks" in job.output, f"{name}: the processes did not form a group of {ranks}", job)
+        require(len(found) == len(self.expected) > 0, f"{name}: expected the losses {self.expected}", job)
+        error = max(abs(a - b) for a, b in zip(found, self.expected, strict=True))
+        require(error < 1e-3, f"{name}: expected the losses {self.expected}", job)
+        print(f"{name}: {len(found)} losses of {ranks} ranks are within {error:.1g} of one process's")
+
+
+def ip(*arguments: str) -> None:
+    subprocess.run(["ip", *arguments], check=True)
+
+
+@contextlib.contextmanager
+def two_hosts() -> Iterator[list[str]]:
+    """Two network namespaces with nothing but a link between them, at 192.0.2.1 and 192.0.2.2."""
+    names = [f"shoal-{os.getpid()}-{host}" for host in range(2)]
+    with contextlib.ExitStack() as cleanup:
+        for name in names:
+            ip("netns", "add", name)
+            cleanup.callback(ip, "netns", "delete", name)
+        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
+        for host, name in enumerate(names):
+            ip("-n", name, "address", "add", f"192.0.2.{host + 1}/24", "dev", "wire")
+            for link in ("lo", "wire"):
+                ip("-n", name, "link", "set", link, "up")
+        yield names
+
+
+def namespaces(build: Build, cnn: Cnn) -> None:
+    with two_hosts() as names:
+
+        def launch(*command: object) -> list[Process]:
+            options = [build.shoal_run, "-n", 2, "--nnodes", 2, "--master-addr", "192.0.2.1", "--node-rank"]
+            return [Process(["ip", "netns", "exec", name, *options, node, *command]) for node, name in enumerate(names)]
+
+        first, second = launch(*cnn.command)
+        cnn.check("two hosts", first, 4)
+        require(second.wait() == 0, "the second host failed", second)
+
+        timeout = 4
+        jobs = launch(build.rank, "forever", timeout * 1000)
+        for job in jobs:
+            job.ready(2)
+        ip("-n", names[1], "link", "set", "wire", "down")
+        cut_at = time.monotonic()
+        delays = []
+        for job, others in zip(jobs, ("2, 3", "0, 1"), strict=True):
+            require(job.wait() == 1, "a launcher did not fail when the link was cut", job)
+            times = [when - cut_at for when, line in job.lines if f"no answer from ranks {others}" in line]
+            in_time = len(times) == 2 and all(timeout - 1 < delay < timeout + 4 for delay in times)
+            require(in_time, f"both ranks should name ranks {others} at the time-out, and did after {times} s", job)
+            delays += times
+        print(f"link cut, time-out {timeout} s: every rank named the other host's after at most {max(delays):.1f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("build", type=Path, help="the build folder")
+    parser.add_argument("--kills", type=int, default=0, help="randomly timed kills of one of five ranks")
+    parser.add_argument("--seed", type=int, default=0, help="for the kills")
+    parser.add_argument("--launches", type=int, default=0, help="launches in a row of four ranks")
+    parser.add_argument("--torchrun", nargs="?", const="torchrun", metavar="PATH", help="the CNN under torchrun")
+    parser.add_argument("--mpirun", nargs="?", const="mpirun", metavar="PATH", help="the CNN under Open MPI")
+    parser.add_argument("--namespaces", action="store_true", help="the CNN on two hosts, and a cut link (needs root)")
+    args = parser.parse_args()
+    with_cnn = args.torchrun or args.mpirun or args.namespaces
+    if not (args.kills > 0 or args.launches > 0 or with_cnn):
+        parser.error("choose at least one check")
+    build = Build(args.build)
+    if args.kills > 0:
+        kills(build, args.kills, args.seed)
+    if args.launches > 0:
+        launches(build, args.launches)
+    if not with_cnn:
+        return
+    cnn = Cnn(build)
+    cnn.check("shoal-run", Process([build.shoal_run, "-n", 3, *cnn.command]), 3)
+    if args.torchrun:
+        command = [args.torchrun, "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "--no-python"]
+        cnn.check("torchrun", Process([*command, *cnn.command]), 2)
+    if args.mpirun:
+        cnn.check("mpirun", Process([args.mpirun, "--allow-run-as-root", "--oversubscribe", "-n", 3, *cnn.command]), 3)
+    if args.namespaces:
+        namespaces(build, cnn)
+
+
+if __name__ == "__main__":
+    main()
