@@ -5,6 +5,9 @@ program_options = ['optimization=1']
 examples = {}
 foreach name : [
   'distributed',
+  'ensemble',
+  'regression',
+  'transformer',
 ]
   examples += {name: executable(name, name + '.cpp', dependencies: program_deps, override_options: program_options)}
 endforeach

@@ -148,8 +148,9 @@ void save(const StateDict& state, const std::filesystem::path& path) {
       tensors.push_back(&named);
     }
     // Widest first leaves every tensor aligned, for readers that map the file.
-    std::ranges::stable_sort(tensors, std::greater(),
-                             [](const auto* named) { return detail::stored_type(named->second.dtype()).size; });
+    std::ranges::sort(tensors, {}, [](const auto* named) {
+      return std::pair(8 - detail::stored_type(named->second.dtype()).size, std::string_view(named->first));
+    });
     detail::AtomicFile file(path);
     file.write(detail::header_for(tensors));
     for (const auto* named : tensors) detail::write_values(named->second, file);

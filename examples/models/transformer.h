@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <string>
 #include <vector>
 
 namespace models {
@@ -25,7 +26,12 @@ struct CausalAttention : shoal::nn::Module {
   SHOAL_MODULE(query_key_value, output)
 
   CausalAttention(std::int64_t width, std::int64_t heads)
-      : heads(heads), query_key_value(width, 3 * width), output(width, width) {}
+      : heads(heads), query_key_value(width, 3 * width), output(width, width) {
+    if (heads < 1 || width % heads != 0) {
+      throw shoal::Error("attention: the width " + std::to_string(width) + " must be a multiple of the " +
+                         std::to_string(heads) + " heads.");
+    }
+  }
 
   // x: [batch, time, width].
   shoal::Tensor forward(const shoal::Tensor& x) {
