@@ -19,3 +19,4 @@ foreach name, suite_sources : suites
 endforeach
 subdir('parallel/launch')
 subdir('cuda')
+subdir('examples')

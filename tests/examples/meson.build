@@ -1,0 +1,4 @@
+if get_option('examples')
+  test('examples', find_program('small_runs'), suite: 'cpu', timeout: 600,
+    args: [examples['regression'], examples['ensemble'], examples['transformer']])
+endif
