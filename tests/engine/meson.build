@@ -1,2 +1,2 @@
-suites += {'engine': files('autograd_test.cpp')}
+suites += {'engine': files('autograd_test.cpp', 'tensor_test.cpp')}
 device_suites += 'engine'

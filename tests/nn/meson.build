@@ -1,0 +1,2 @@
+suites += {'nn': files('module_test.cpp')}
+device_suites += 'nn'

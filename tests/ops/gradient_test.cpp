@@ -1,0 +1,185 @@
+// Every differentiable op: its gradient against finite differences, its float32 kernels against its float64 ones on the
+// CPU, and the same again on inputs that are not contiguous.
+#include "tests/check.h"
+
+using namespace shoal;
+
+namespace {
+
+using In = const std::vector<Tensor>&;
+
+struct Case {
+  const char* name;
+  std::vector<Shape> shapes;
+  Tensor (*op)(In);
+};
+
+Tensor indices(const Tensor& like, const std::vector<std::int64_t>& values, const Shape& shape) {
+  return tensor(values, shape, {.device = like.device()});
+}
+
+Tensor constant(const Tensor& like, std::int64_t size, double value) {
+  return full({size}, value, {like.dtype(), like.device()});
+}
+
+std::vector<Case> cases() {
+  const std::vector<Shape> one{{3, 11}}, two{{3, 11}, {3, 11}}, broadcast{{2, 1, 9}, {3, 1}}, image{{2, 9, 4, 5}};
+  return {
+      {"add", broadcast, [](In x) { return x[0] + x[1]; }},
+      {"subtract", broadcast, [](In x) { return x[0] - x[1]; }},
+      {"multiply", broadcast, [](In x) { return x[0] * x[1]; }},
+      {"divide", broadcast, [](In x) { return x[0] / (abs(x[1]) + 1); }},
+      {"with numbers", one, [](In x) { return -(2 - x[0] * 3) / 4 + 1 / (5 + x[0]); }},
+      {"maximum", broadcast, [](In x) { return maximum(x[0], x[1]); }},
+      {"minimum", broadcast, [](In x) { return minimum(x[0], x[1]); }},
+      {"exp", one, [](In x) { return exp(x[0]); }},
+      {"log", one, [](In x) { return log(x[0] + 6); }},
+      {"sqrt", one, [](In x) { return sqrt(x[0] + 6); }},
+      {"abs", one, [](In x) { return abs(x[0]); }},
+      {"sin", one, [](In x) { return sin(x[0]); }},
+      {"cos", one, [](In x) { return cos(x[0]); }},
+      {"tanh", one, [](In x) { return tanh(x[0]); }},
+      {"sigmoid", one, [](In x) { return sigmoid(x[0]); }},
+      {"relu", one, [](In x) { return relu(x[0]); }},
+      {"gelu", one, [](In x) { return gelu(x[0]); }},
+      {"gelu by tanh", one, [](In x) { return gelu(x[0], Gelu::tanh); }},
+      {"leaky_relu", one, [](In x) { return leaky_relu(x[0], 0.2); }},
+      {"pow", one, [](In x) { return pow(x[0], 2) + pow(x[0], 3) + pow(x[0] + 6, -1.5); }},
+      {"clamp", one, [](In x) { return clamp(x[0], -0.5, 0.5); }},
+      {"where", broadcast, [](In x) { return where(x[0] > 0, x[0], x[1]); }},
+      {"masked_fill", one, [](In x) { return masked_fill(x[0], x[0][0] > 0, 2); }},
+      {"tril", one, [](In x) { return tril(x[0]); }},
+      {"sum",
+       {{2, 3, 4}},
+       [](In x) {
+         return sum(x[0], {0, 2}) + sum(x[0]) + sum(x[0], 1, true)[0][0][1];
+       }},
+      {"mean",
+       {{2, 3, 4}},
+       [](In x) {
+         return mean(x[0], {-1, 1}, true);
+       }},
+      {"var", one, [](In x) { return var(x[0], 1); }},
+      {"amax", one, [](In x) { return amax(x[0], 0); }},
+      {"amin", one, [](In x) { return amin(x[0]); }},
+      {"softmax", {{2, 19}}, [](In x) { return softmax(x[0], 1) + softmax(x[0], 0); }},
+      {"log_softmax", {{2, 19}}, [](In x) { return log_softmax(x[0], -1); }},
+      {"views",
+       {{2, 3, 4}},
+       [](In x) {
+         return x[0].permute({2, 0, 1}).flatten(0, 1).narrow(0, 1, 5).transpose(0, 1)[1].unsqueeze(0).expand({2, 5});
+       }},
+      {"copies", one, [](In x) { return x[0].transpose(0, 1).contiguous().clone().to("cpu:9").to(x[0].device()); }},
+      {"cat",
+       {{2, 3}, {2, 1}},
+       [](In x) {
+         return cat({x[0], x[1], x[0]}, 1);
+       }},
+      {"stack", two,
+       [](In x) {
+         return stack({x[0], x[1]}, -1);
+       }},
+      {"split", one, [](In x) { return split(x[0], 4, 1)[2] * split(x[0], 3, 1)[0]; }},
+      {"pad", one,
+       [](In x) {
+         return pad(x[0], {2, -3, 0, 1}, 0.5);
+       }},
+      {"flip", one, [](In x) { return flip(flip(x[0], 0), 1); }},
+      {"index_select", one,
+       [](In x) {
+         return index_select(x[0], 1, indices(x[0], {4, 0, 4}, {3}));
+       }},
+      {"take_along_dim", one,
+       [](In x) {
+         return take_along_dim(x[0], indices(x[0], {2, 0, 2}, {3, 1}), 0);
+       }},
+      {"embedding", one,
+       [](In x) {
+         return embedding(indices(x[0], {2, 0, 2, 2}, {2, 2}), x[0]);
+       }},
+      {"matmul", {{7, 3}, {3, 9}}, [](In x) { return matmul(x[0], x[1]); }},
+      {"matmul of vectors",
+       {{9}, {9, 10}, {10}},
+       [](In x) { return matmul(matmul(x[0], x[1]), x[2]) + matmul(x[1], x[2]); }},
+      {"matmul of batches", {{2, 1, 2, 3}, {3, 3, 2}}, [](In x) { return matmul(x[0], x[1]); }},
+      {"linear", {{2, 3, 4}, {5, 4}, {5}}, [](In x) { return linear(x[0], x[1], x[2]); }},
+      {"conv2d", {{2, 2, 4, 4}, {3, 2, 3, 3}, {3}}, [](In x) { return conv2d(x[0], x[1], x[2], {.padding = 1}); }},
+      {"conv2d in groups",
+       {{1, 4, 6, 5}, {2, 2, 2, 3}},
+       [](In x) {
+         return conv2d(x[0], x[1], {}, {{2, 1}, {1, 0}, {2, 1}, 2});
+       }},
+      {"max_pool2d", image,
+       [](In x) {
+         return max_pool2d(x[0], 3, {2, 1});
+       }},
+      {"avg_pool2d", image,
+       [](In x) {
+         return avg_pool2d(x[0], {2, 3}, {2, 1});
+       }},
+      {"batch_norm",
+       {{3, 2, 2, 3}, {2}, {2}},
+       [](In x) { return batch_norm(x[0], {}, {}, x[1], x[2], {.training = true}); }},
+      {"batch_norm in eval",
+       {{3, 2}, {2}, {2}},
+       [](In x) { return batch_norm(x[0], constant(x[0], 2, 1), constant(x[0], 2, 3), x[1], x[2]); }},
+      {"layer_norm", {{2, 17}, {17}, {17}}, [](In x) { return layer_norm(x[0], x[1], x[2]); }},
+      {"mse_loss", two, [](In x) { return mse_loss(x[0], x[1]); }},
+      {"smooth_l1_loss", two, [](In x) { return smooth_l1_loss(x[0], x[1], {Reduction::sum}); }},
+      {"logistic loss", two, [](In x) { return binary_cross_entropy_with_logits(x[0], x[1], {Reduction::none}); }},
+      {"cross_entropy", one,
+       [](In x) {
+         return cross_entropy(x[0], indices(x[0], {10, -100, 0}, {3}));
+       }},
+  };
+}
+
+// The same values, with the dimensions reversed in memory and a gap after every element.
+Tensor scattered(const Tensor& x) {
+  std::vector<std::int64_t> reversed;
+  for (int dim = x.dim() - 1; dim >= 0; --dim) reversed.push_back(dim);
+  return stack({x.permute(reversed), x.permute(reversed)}, -1).narrow(-1, 1, 1).squeeze(-1).permute(reversed);
+}
+
+// The output, then each input's gradient.
+std::vector<Tensor> results(const Case& c, std::vector<Tensor> inputs) {
+  for (Tensor& input : inputs) input = input.detach().requires_grad_();
+  std::vector<Tensor> all{c.op(inputs)};
+  all[0].backward(cos(arange(all[0].numel())).reshape(all[0].shape()));
+  for (const Tensor& input : inputs) all.push_back(input.grad());
+  return all;
+}
+
+}  // namespace
+
+TEST_CASE("every op passes gradcheck, and agrees across dtypes, devices and layouts") {
+  for (const Case& c : cases()) {
+    INFO(std::string(c.name));
+    manual_seed(3);
+    std::vector<Tensor> exact, doubles, floats, strided;
+    for (const Shape& shape : c.shapes) {
+      floats.push_back(randn(shape));
+      strided.push_back(scattered(floats.back()));
+      doubles.push_back(floats.back().to(DType::float64));
+      exact.push_back(doubles.back().to("cpu"));
+    }
+    CHECK_NOTHROW(autograd::gradcheck(c.op, exact));
+    const std::vector<Tensor> expected = results(c, exact);
+    for (const auto& inputs : {doubles, floats, strided}) {
+      const std::vector<Tensor> actual = results(c, inputs);
+      const double tolerance = inputs[0].dtype() == DType::float64 ? 1e-11 : 2e-5;
+      for (std::size_t i = 0; i < expected.size(); ++i) CHECK_CLOSE(actual[i], expected[i], tolerance);
+    }
+  }
+}
+
+TEST_CASE("dropout keeps the mean, and its gradient is its mask") {
+  const Tensor x = ones({10'000}, {.requires_grad = true});
+  const Tensor y = dropout(x, 0.25);
+  sum(y).backward();
+  CHECK(std::abs(sum(y == 0).item() - 2500) < 200);
+  CHECK(amax(y).item() == doctest::Approx(4.0 / 3));
+  CHECK_CLOSE(x.grad(), y);
+  CHECK_CLOSE(dropout(x, 1), zeros_like(x));
+  CHECK_CLOSE(dropout(x, 0.25, false), x);
+}
