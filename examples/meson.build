@@ -4,6 +4,7 @@ program_options = ['optimization=1']
 
 examples = {}
 foreach name : [
+  'cnn',
   'distributed',
   'ensemble',
   'regression',

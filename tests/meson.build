@@ -8,6 +8,8 @@ device_suites = []
 subdir('data')
 subdir('engine')
 subdir('golden')
+subdir('nn')
+subdir('ops')
 subdir('parallel')
 subdir('parallel/comm')
 
@@ -20,3 +22,4 @@ endforeach
 subdir('parallel/launch')
 subdir('cuda')
 subdir('examples')
+subdir('scripts')

@@ -3,7 +3,7 @@
 
 #include <shoal.h>
 
-namespace example {
+namespace models {
 
 struct Cnn : shoal::nn::Module {
   shoal::nn::Conv2d conv1{1, 32, 3, {.padding = 1}}, conv2{32, 64, 3, {.padding = 1}};
@@ -17,4 +17,4 @@ struct Cnn : shoal::nn::Module {
   }
 };
 
-}  // namespace example
+}  // namespace models
