@@ -1,0 +1,158 @@
+// Times one workload under one strategy, written with the public API as a user would, and prints a line of JSON.
+#include <map>
+
+#include "bench/timing.h"
+#include "examples/example.h"
+#include "examples/models/cnn.h"
+#include "examples/models/q_network.h"
+#include "examples/models/resnet18.h"
+#include "examples/models/transformer.h"
+
+using namespace shoal;
+
+namespace {
+
+struct Settings {
+  std::string workload, strategy = "plain";
+  std::vector<Device> devices;
+  double seconds = 1;
+  std::int64_t batch_scale = 1, layers = 8, steps = 0;
+};
+
+struct Job {
+  nn::Sequential model;
+  Tensor input, target;
+  Criterion criterion = cross_entropy;
+  std::optional<optim::SGDOptions> sgd{};  // otherwise Adam
+};
+
+Job make_job(const Settings& settings) {
+  const std::int64_t k = settings.batch_scale;
+  const std::string& name = settings.workload;
+  using nn::Linear, nn::ReLU, nn::Sequential;
+  if (name == "tiny")
+    return {Sequential(Linear(10, 10)), randn({20 * k, 10}), randn({20 * k, 10}), mse_loss, {{.lr = 0.001}}};
+  if (name == "regression") {
+    return {Sequential(Linear(26, 1)), randn({65'000 * k, 26}), randn({65'000 * k, 1}), mse_loss, {{0.01, 0.95}}};
+  }
+  if (name == "mlp") {
+    return {Sequential(Linear(784, 256), ReLU(), Linear(256, 128), ReLU(), Linear(128, 10)), randn({128 * k, 784}),
+            randint(0, 10, {128 * k})};
+  }
+  if (name == "cnn") return {Sequential(models::Cnn()), randn({128 * k, 1, 28, 28}), randint(0, 10, {128 * k})};
+  if (name == "resnet18")
+    return {Sequential(models::ResNet18()), randn({8 * k, 3, 112, 112}), randint(0, 1000, {8 * k})};
+  if (name == "transformer") {
+    const auto loss = [](const Tensor& logits, const Tensor& next) {
+      return cross_entropy(logits.flatten(0, 1), next.flatten());
+    };
+    return {Sequential(models::Transformer({})), randint(0, 256, {32 * k, 64}), randint(0, 256, {32 * k, 64}), loss};
+  }
+  Job deep{Sequential(), randn({512 * k, 1024}), randn({512 * k, 1024}), mse_loss, {{.lr = 0.001}}};
+  for (std::int64_t i = 0; i < settings.layers; ++i) deep.model.push_back(Linear(1024, 1024));
+  return deep;
+}
+
+// With --steps, runs that many and reports how far the resident memory grew after the first tenth.
+void measure(const Settings& settings, bench::Timer timer, bool print, const std::function<void()>& step) {
+  timer.seconds = settings.seconds;
+  timer.wait = [&] {
+    for (const Device device : settings.devices) synchronize(device);
+  };
+  if (settings.steps > 1) timer.seconds_per_step(step, settings.steps / 10 + 1);
+  const long before = bench::resident_kib();
+  const double microseconds =
+      settings.steps > 0 ? 1e6 * timer.seconds_per_step(step, settings.steps) : timer.microseconds(step);
+  std::size_t peak = 0;
+  for (const Device device : settings.devices) peak += memory_stats(device).peak;
+  if (!print) return;
+  fmt::print("{{\"us\": {:.2f}, \"peak_bytes\": {}, \"resident_kib\": {}, \"grew_kib\": {}}}\n", microseconds, peak,
+             bench::resident_kib(), bench::resident_kib() - before);
+}
+
+void train(const Settings& settings, const Job& job, const std::function<void()>& forward_backward,
+           const bench::Timer& timer = {}, bool print = true) {
+  std::unique_ptr<optim::Optimizer> optimizer;
+  if (job.sgd) optimizer = std::make_unique<optim::SGD>(job.model.parameters(), *job.sgd);
+  if (!job.sgd) optimizer = std::make_unique<optim::Adam>(job.model.parameters());
+  measure(settings, timer, print, [&] {
+    optimizer->zero_grad();
+    forward_backward();
+    optimizer->step();
+  });
+}
+
+void train_rank(const Settings& settings, const parallel::ProcessGroup& group) {
+  Job job = make_job(settings);
+  const std::int64_t rows = job.input.size(0) / group.size();
+  const Tensor x = job.input.narrow(0, 0, rows), y = job.target.narrow(0, 0, rows);
+  parallel::DistributedDataParallel ddp(job.model, group);
+  bench::Timer timer;
+  timer.agree = [&](std::int64_t count) {
+    const Tensor shared = tensor({count});
+    group.broadcast(shared);
+    return shared.item<std::int64_t>();
+  };
+  train(
+      settings, job, [&] { job.criterion(ddp(x), y).backward(); }, timer, group.rank() == 0);
+}
+
+// Forward only. With several devices, network i is on device i modulo their number.
+void run_ensemble(const Settings& settings, std::size_t count) {
+  std::vector<models::QNetwork> networks(count);
+  std::vector<Tensor> frames;
+  for (models::QNetwork& network : networks) {
+    const Device device = settings.devices[frames.size() % settings.devices.size()];
+    network.to(device);
+    frames.push_back(rand({16 * settings.batch_scale, 84, 84, 4}, {.device = device}) * 255);
+  }
+  const NoGrad no_grad;
+  measure(settings, {}, true, [&] {
+    if (settings.strategy == "apply") return static_cast<void>(parallel::parallel_apply(networks, frames));
+    for (models::QNetwork& network : networks) network.forward(frames[0]);
+  });
+}
+
+void run(Settings settings) {
+  if (settings.strategy == "launched") {
+    const parallel::ProcessGroup group = parallel::init_process_group();
+    settings.devices = {group.device()};
+    return train_rank(settings, group);
+  }
+  if (settings.strategy == "ddp")
+    return parallel::spawn(settings.devices, [&](auto& group) { train_rank(settings, group); });
+  const DeviceGuard guard(settings.devices[0]);
+  if (settings.workload.starts_with("ensemble")) return run_ensemble(settings, settings.workload == "ensemble" ? 3 : 4);
+  Job job = make_job(settings);
+  if (settings.strategy == "pipeline") {
+    parallel::Pipeline pipeline(job.model, settings.devices, {.micro_batches = 8});
+    return train(settings, job, [&] { pipeline.forward_backward(job.criterion, job.input, job.target); });
+  }
+  parallel::DataParallel dp(job.model, settings.strategy == "dp" ? settings.devices : std::vector<Device>());
+  train(settings, job, [&] { dp.loss(job.criterion, job.input, job.target).backward(); });
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  CLI::App app("Times one workload of docs/performance.md");
+  Settings settings;
+  int threads = get_num_threads();
+  const example::Devices chosen(app);
+  app.add_option("workload", settings.workload)
+      ->required()
+      ->check(CLI::IsMember(
+          {"tiny", "regression", "mlp", "cnn", "ensemble", "ensemble4", "resnet18", "transformer", "deep"}));
+  app.add_option("--strategy", settings.strategy, "ddp has a thread per rank; launched is one rank under a launcher")
+      ->check(CLI::IsMember({"plain", "dp", "ddp", "launched", "apply", "pipeline"}));
+  app.add_option("--threads", threads);
+  app.add_option("--seconds", settings.seconds);
+  app.add_option("--steps", settings.steps, "Run this many steps instead");
+  app.add_option("--batch-scale", settings.batch_scale, "Multiplies the rows");
+  app.add_option("--layers", settings.layers, "Of the deep workload");
+  return example::run(app, argc, argv, [&] {
+    set_num_threads(threads);
+    settings.devices = chosen.get(1);
+    run(settings);
+  });
+}
