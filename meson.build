@@ -44,14 +44,18 @@ meson.override_dependency('shoal', shoal_dep)
 shoal_run = executable('shoal-run', shoal_run_sources,
   dependencies: [shoal_dep, fmt_dep, cli_dep],
   override_options: ['optimization=1'],
-  install_rpath: get_option('prefix') / get_option('libdir'),
+  install_rpath: '$ORIGIN' / '..' / get_option('libdir'),
   install: true)
 import('pkgconfig').generate(
   name: 'shoal',
   description: 'Tensors, autograd and parallel training in C++20',
   version: meson.project_version(),
-  libraries: ['-L${libdir}', '-lshoal', '-pthread'],
+  libraries: ['-L${libdir}', '-Wl,-rpath,${libdir}', '-lshoal', '-pthread'],
   subdirs: 'shoal')
+subdir('cmake')
+
+summary('oneDNN', onednn_dep.found() ? 'yes' : 'no; convolutions and large products on the CPU will be slow')
+summary('Gloo', gloo_dep.found() ? 'yes' : 'no; CPU ranks can be threads, but not processes')
 
 subdir('engine/cuda')
 if have_cuda
@@ -67,4 +71,6 @@ endif
 doctest_dep = dependency('doctest', required: get_option('tests'), include_type: 'system')
 if doctest_dep.found() and not meson.is_subproject()
   subdir('tests')
+else
+  summary('Tests', 'no; they need doctest')
 endif
