@@ -75,3 +75,5 @@ if gloo_dep.found()
   test('groups_of_processes_on_1', shoal_run, args: ['-n', '2', test_programs['groups']], kwargs: simulated,
     env: on_stand_in + {'SHOAL_SIMULATED_DEVICES': '1', 'SHOAL_TEST_DEVICES': 'cuda:0'})
 endif
+test('ranks_on_1', python, args: ['-B', launch_cases, 'OneSimulatedGpu'], kwargs: simulated,
+  env: on_stand_in + {'SHOAL_SIMULATED_DEVICES': '1'})

@@ -179,6 +179,15 @@ class Failures(Case):
         self.assertTrue(all_end(list(pids.values())))
 
 
+class OneSimulatedGpu(Case):
+    def test_a_rank_takes_the_gpu_and_makes_it_current(self) -> None:
+        self.ends(self.launch("-n", 1, RANK, "device"), 0, "on cuda:0 and cuda:0")
+
+    def test_d17_more_ranks_than_gpus_is_an_error_on_every_rank(self) -> None:
+        job = self.launch("-n", 2, RANK, "device")
+        self.ends(job, 1, *[rf"^\[{rank}\] error .*rank 1 .* only 1 GPU" for rank in range(2)], "rank 1 failed first")
+
+
 class WithoutGloo(Case):
     def test_several_processes_are_told_what_to_install_and_one_runs(self) -> None:
         self.ends(self.launch("-n", 2, RANK, "sum"), 1, "libgloo-dev")

@@ -33,6 +33,11 @@ void train(const ProcessGroup& group, const std::function<Next(int step)>& each_
 }
 
 void run(const std::string& scenario, std::chrono::milliseconds timeout) {
+  if (scenario == "device") {
+    const ProcessGroup group = parallel::init_process_group();
+    std::cout << "on " << group.device() << " and " << zeros({1}).device() << '\n';
+    return;
+  }
   const ProcessGroup group = parallel::init_process_group({.device = "cpu", .timeout = timeout});
   const bool odd_one = group.rank() == 1;
   const auto announce = [] { std::cout << "ready " << getpid() << '\n'; };

@@ -11,6 +11,7 @@ import os
 import random
 import re
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
@@ -81,9 +82,18 @@ def launches(build: Build, count: int) -> None:
 class Cnn:
     """Compares the CNN example's losses under a launcher with those of one process."""
 
-    def __init__(self, build: Build) -> None:
-        self.command = [build.cnn, "--steps", 8]
-        self.expected = self.losses(Process(self.command))
+    def __init__(self, build: Build, data: Path) -> None:
+        """An epoch is one batch, which three or four ranks share unevenly, so each step's loss is printed."""
+        count, chance = 50, random.Random(0)
+        for name in ("train", "t10k"):
+            images = struct.pack(">4I", 0x803, count, 28, 28) + chance.randbytes(count * 28 * 28)
+            labels = struct.pack(">2I", 0x801, count) + bytes(chance.choices(range(10), k=count))
+            (data / f"{name}-images-idx3-ubyte").write_bytes(images)
+            (data / f"{name}-labels-idx1-ubyte").write_bytes(labels)
+        self.command = [build.cnn, "--data", data, "--batch-size", count, "--epochs", 12]
+        alone = Process([*self.command, "--devices", "cpu:0"])
+        self.expected = self.losses(alone)
+        require(len(self.expected) == 12 and self.expected[-1] < self.expected[0], "one process does not learn", alone)
 
     @staticmethod
     def losses(job: Process) -> list[float]:
@@ -93,7 +103,7 @@ class Cnn:
     def check(self, name: str, job: Process, ranks: int) -> None:
         found = self.losses(job)
         require(f"{ranks} ranks" in job.output, f"{name}: the processes did not form a group of {ranks}", job)
-        require(len(found) == len(self.expected) > 0, f"{name}: expected the losses {self.expected}", job)
+        require(len(found) == len(self.expected), f"{name}: expected the losses {self.expected}", job)
         error = max(abs(a - b) for a, b in zip(found, self.expected, strict=True))
         require(error < 1e-3, f"{name}: expected the losses {self.expected}", job)
         print(f"{name}: {len(found)} losses of {ranks} ranks are within {error:.1g} of one process's")
@@ -152,11 +162,12 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=0, help="randomly timed kills of one of five ranks")
     parser.add_argument("--seed", type=int, default=0, help="for the kills")
     parser.add_argument("--launches", type=int, default=0, help="launches in a row of four ranks")
+    parser.add_argument("--cnn", action="store_true", help="the CNN as threads and under shoal-run")
     parser.add_argument("--torchrun", nargs="?", const="torchrun", metavar="PATH", help="the CNN under torchrun")
     parser.add_argument("--mpirun", nargs="?", const="mpirun", metavar="PATH", help="the CNN under Open MPI")
     parser.add_argument("--namespaces", action="store_true", help="the CNN on two hosts, and a cut link (needs root)")
     args = parser.parse_args()
-    with_cnn = args.torchrun or args.mpirun or args.namespaces
+    with_cnn = args.cnn or args.torchrun or args.mpirun or args.namespaces
     if not (args.kills > 0 or args.launches > 0 or with_cnn):
         parser.error("choose at least one check")
     build = Build(args.build)
@@ -166,15 +177,20 @@ def main() -> None:
         launches(build, args.launches)
     if not with_cnn:
         return
-    cnn = Cnn(build)
-    cnn.check("shoal-run", Process([build.shoal_run, "-n", 3, *cnn.command]), 3)
+    launchers: dict[str, list[object]] = {"shoal-run": [build.shoal_run, "-n", 3]}
     if args.torchrun:
-        command = [args.torchrun, "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "--no-python"]
-        cnn.check("torchrun", Process([*command, *cnn.command]), 2)
+        one_host = ["--standalone", "--local-addr", "127.0.0.1"]
+        launchers["torchrun"] = [args.torchrun, *one_host, "--nproc-per-node", 3, "--no-python"]
     if args.mpirun:
-        cnn.check("mpirun", Process([args.mpirun, "--allow-run-as-root", "--oversubscribe", "-n", 3, *cnn.command]), 3)
-    if args.namespaces:
-        namespaces(build, cnn)
+        launchers["mpirun"] = [args.mpirun, "--allow-run-as-root", "--oversubscribe", "-n", 3]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # there may be fewer GPUs than ranks
+    with tempfile.TemporaryDirectory() as folder:
+        cnn = Cnn(build, Path(folder))
+        cnn.check("threads", Process([*cnn.command, "--strategy", "ddp", "--devices", 3]), 3)
+        for name, launcher in launchers.items():
+            cnn.check(name, Process([*launcher, *cnn.command]), 3)
+        if args.namespaces:
+            namespaces(build, cnn)
 
 
 if __name__ == "__main__":
