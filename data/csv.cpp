@@ -5,7 +5,6 @@
 
 #include <cmath>
 #include <exception>
-#include <limits>
 #include <memory>
 #include <span>
 
@@ -14,7 +13,7 @@
 #include "data/parse.h"
 #include "engine/cpu/threads.h"
 #include "engine/file.h"
-#include "ops/create.h"
+#include "engine/tensor_impl.h"
 
 namespace shoal::detail::csv {
 namespace {
@@ -70,7 +69,9 @@ struct Mark {
   bool surely_decimal = false;
 
   void note(std::string_view cell, char mark) {
-    if (surely_decimal) return;
+    if (!surely_decimal) examine(cell, mark);
+  }
+  void examine(std::string_view cell, char mark) {
     const std::size_t at = cell.find(mark);
     if (at == npos) return;
     if (first.empty()) first = cell;
@@ -101,7 +102,8 @@ class Reader {
   }
 
   data::Table read() const {
-    std::vector<float> values(rows_.size() * columns_.size());
+    const Tensor result = empty({std::ssize(rows_), std::ssize(columns_)}, DType::float32, "cpu");
+    auto* const values = detail::data<float>(result);
     const std::size_t block_rows = 1 + (16384 / width());
     std::vector<Findings> blocks((rows_.size() + block_rows - 1) / block_rows);
     parallel_for(std::ssize(blocks), thread_grain, [&](std::int64_t begin, std::int64_t end) {
@@ -118,7 +120,7 @@ class Reader {
     }
     check_marks(all.point, all.comma);
 
-    data::Table table{{}, tensor(values, {std::ssize(rows_), std::ssize(columns_)})};
+    data::Table table{{}, result.to(current_device())};
     for (const std::size_t column : columns_) table.columns.push_back(layout_.names[column]);
     return table;
   }
@@ -147,22 +149,24 @@ class Reader {
             excerpt(layout_.names[0]));
   }
 
-  void split(std::string_view row, Cells& cells) const {
-    Rows(row, layout_.separator).next(cells);
+  void split(std::string_view row, Cells& cells, std::vector<double>* plain = nullptr) const {
+    Rows(row, layout_.separator).next(cells, plain);
     while (cells.size() > width() && cells.back().empty()) cells.pop_back();
     if (cells.size() == width()) return;
     fail("line {} has {} cell{} but the table has {} columns: {}", line_of(text_, row), cells.size(),
          cells.size() == 1 ? "" : "s", width(), excerpt(row.substr(0, row.find_first_of("\r\n"))));
   }
 
-  Findings convert(std::size_t first, std::size_t last, std::vector<float>& values) const {
+  Findings convert(std::size_t first, std::size_t last, float* values) const {
     Findings found;
     try {
       Cells cells;
+      std::vector<double> plain;
       for (std::size_t row = first, out = first * columns_.size(); row < last; ++row) {
-        split(rows_[row], cells);
+        split(rows_[row], cells, &plain);
         for (const std::size_t column : columns_) {
-          const std::optional<Number> number = parse_number(cells[column]);
+          const std::optional<Number> number =
+              std::isnan(plain[column]) ? parse_number(cells[column]) : Number{plain[column], false};
           if (!number || !std::isfinite(static_cast<float>(number->value))) refuse(cells[column], row, column);
           values[out++] = static_cast<float>(number->value);
           (number->decimal_comma ? found.comma : found.point).note(cells[column], number->decimal_comma ? ',' : '.');
@@ -223,8 +227,8 @@ namespace shoal {
 data::Table detail::parse_csv(std::string bytes, const data::CsvOptions& options) {
   const char decimal = options.decimal.value_or('.');
   require(decimal == '.' || decimal == ',', "the decimal mark is '.' or ',', not '{}'", decimal);
-  require(std::string_view("\"\r\n").find(options.separator.value_or(',')) == std::string_view::npos,
-          "a quote or a line end cannot be the separator");
+  require(std::string_view("\"\r\n0123456789+-.eE").find(options.separator.value_or(',')) == std::string_view::npos,
+          "a quote, a line end or a part of a number cannot be the separator");
   return csv::Reader(csv::as_text(bytes), options).read();
 }
 

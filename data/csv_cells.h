@@ -5,11 +5,38 @@
 #include <array>
 #include <charconv>
 #include <cstddef>
+#include <cstdint>
+#include <limits>
 #include <optional>
 #include <string_view>
 #include <vector>
 
 namespace shoal::detail::csv {
+
+inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
+// std::from_chars, with a short cut for what most cells are. Up to 15 digits and a power of ten are both exact doubles,
+// so their quotient is rounded correctly.
+inline std::from_chars_result scan_number(const char* first, const char* last, double& value) {
+  static constexpr std::array powers{1e0, 1e1, 1e2,  1e3,  1e4,  1e5,  1e6,  1e7,
+                                     1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15};
+  const bool negative = first != last && *first == '-';
+  const char* at = first + (negative ? 1 : 0);
+  std::uint64_t digits = 0;
+  const auto take_digits = [&] {
+    const char* start = at;
+    for (; at != last && is_digit(*at); ++at) digits = 10 * digits + static_cast<std::uint64_t>(*at - '0');
+    return static_cast<std::size_t>(at - start);
+  };
+  const std::size_t whole = take_digits();
+  if (at != last && *at == '.') ++at;
+  const std::size_t decimals = take_digits();
+  if (whole == 0 || whole + decimals > 15 || (at != last && (*at == 'e' || *at == 'E'))) {
+    return std::from_chars(first, last, value);
+  }
+  value = static_cast<double>(digits) / powers[decimals] * (1 - 2 * static_cast<int>(negative));
+  return {at, std::errc()};
+}
 
 // Reads rows from text whose lines end in \n or \r\n. Cells are views of the text, without the quotes
 // and blanks around them. The separator ' ' stands for any run of blanks.
@@ -21,11 +48,18 @@ class Rows {
   bool done() const { return at_ == end_; }
   std::string_view rest() const { return {at_, end_}; }
 
-  void next(std::vector<std::string_view>& cells) {
+  // `values`, if given, gets each cell's value where it is a plain number such as -1.5e3, and NaN elsewhere. Reading
+  // such a number finds the cell's end too, which saves a pass over its characters.
+  void next(std::vector<std::string_view>& cells, std::vector<double>* values = nullptr) {
     cells.clear();
+    if (values != nullptr) values->clear();
     for (bool more = true; more;) {
       at_ = after_blanks(at_);
-      cells.push_back(at_ != end_ && *at_ == '"' ? quoted_cell() : plain_cell());
+      if (const char* first = at_; values != nullptr && pass_number(values->emplace_back())) {
+        cells.emplace_back(first, at_);
+      } else {
+        cells.push_back(at_ != end_ && *at_ == '"' ? quoted_cell() : plain_cell());
+      }
       if (separator_ == ' ') at_ = after_blanks(at_);
       more = at_ != end_ && *at_ != '\n';
       if (at_ != end_ && (!more || separator_ != ' ')) ++at_;
@@ -59,6 +93,14 @@ class Rows {
     return {first, last};
   }
 
+  bool pass_number(double& value) {
+    const auto [last, error] = scan_number(at_, end_, value);
+    const bool whole_cell = error == std::errc() && ends_cell(last);
+    if (whole_cell) at_ = last;
+    if (!whole_cell) value = std::numeric_limits<double>::quiet_NaN();
+    return whole_cell;
+  }
+
   std::string_view plain_cell() {
     const char* first = at_;
     const char* last = first;
@@ -89,11 +131,9 @@ struct Number {
   bool decimal_comma;
 };
 
-inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
 inline std::optional<double> parse_plain_number(std::string_view text) {
   double value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  const auto [end, error] = scan_number(text.data(), text.data() + text.size(), value);
   if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
   return value;
 }

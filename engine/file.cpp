@@ -1,6 +1,7 @@
 // Whole-file reads and all-or-nothing writes, on stdio and fsync.
 #include "engine/file.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -19,6 +20,12 @@ void check(bool succeeded, std::string_view action) {
   fail("cannot {}: {}", action, std::generic_category().message(cause));
 }
 
+// Faulting a large buffer in page by page takes longer than copying the file into it.
+void prefer_huge_pages(void* start, std::size_t size) {
+  constexpr std::size_t huge_page = 2 << 20;
+  if (std::align(huge_page, huge_page, start, size) != nullptr) madvise(start, size - size % huge_page, MADV_HUGEPAGE);
+}
+
 }  // namespace
 
 std::string read_file(const fs::path& path) {
@@ -26,7 +33,10 @@ std::string read_file(const fs::path& path) {
   check(file != nullptr, "open the file");
   std::error_code no_size;  // a pipe has none
   const auto size = fs::file_size(path, no_size);
-  std::string bytes(no_size ? 1 << 16 : size + 1, '\0');
+  std::string bytes;
+  bytes.reserve(no_size ? 1 << 16 : size + 1);
+  prefer_huge_pages(bytes.data(), bytes.capacity());
+  bytes.resize(bytes.capacity());
   std::size_t used = 0;
   while ((used += std::fread(&bytes[used], 1, bytes.size() - used, file.get())) == bytes.size()) {
     bytes.resize(2 * used);

@@ -1,6 +1,7 @@
 // read_csv on one table as many programs save it, and on files that it must refuse rather than misread.
 #include <doctest/doctest.h>
 
+#include <random>
 #include <string>
 #include <vector>
 
@@ -65,6 +66,22 @@ TEST_CASE("re-saved variants of a table give the clean file's result") {
        }) {
     check_table(text, {"a", "b", "c"}, {1, 2.5, -3, 4, 0.125, 6000});
   }
+}
+
+TEST_CASE("numbers of any length are those of strtod") {
+  std::mt19937 random(1);
+  std::string text = "a,b\n";
+  Values values;
+  for (int i = 0; i < 4000; ++i) {
+    std::string cell(1 + random() % 24, '0');
+    for (char& digit : cell) digit = static_cast<char>('0' + random() % 10);
+    if (random() % 4 > 0) cell.insert(random() % (cell.size() + 1), ".");
+    if (random() % 2 > 0) cell.insert(0, "-");
+    if (random() % 8 == 0) cell += "e-3";
+    values.push_back(static_cast<float>(std::stod(cell)));
+    text += cell + (i % 2 == 0 ? ',' : '\n');
+  }
+  CHECK((read(text).values.to_vector() == values));
 }
 
 TEST_CASE("UTF-16 reads in either byte order") {
