@@ -27,7 +27,7 @@ struct Settings {
   std::int64_t batch_size = 32;
   std::int64_t sample_every = 200;
   std::uint64_t seed = 0;
-  models::TransformerOptions model{.width = 96, .dropout = 0.1};
+  models::TransformerOptions model{.context = 32, .width = 96, .dropout = 0.1};
 };
 
 // A text as numbers: ids[i] is the place of its i-th character in `alphabet`.
@@ -121,7 +121,7 @@ void train(Settings settings, const std::vector<Device>& devices) {
     model.eval();
     fmt::print("\n--- step {} of {}, {:.0f} s: loss {:.3f}, on held-out text {:.3f}\n{}\n", step, settings.steps,
                stopwatch.seconds(), loss.item(), replicas.loss(next_character_loss, test.input, test.target).item(),
-               sample(model, text, test.input[0], context));
+               sample(model, text, batch.input[0], context));
     static_cast<void>(std::fflush(stdout));
     model.train();
   }

@@ -84,8 +84,8 @@ struct Transformer : shoal::nn::Module {
     for (std::int64_t i = 0; i < options.layers; ++i) blocks.emplace_back(options);
     head.weight = tokens.weight;
     // Embedding's own N(0, 1) would start the tied logits far from uniform.
-    for (const shoal::Tensor& parameter : parameters()) {
-      if (parameter.dim() > 1) shoal::nn::init::normal_(parameter, 0, 0.02);
+    for (const shoal::Tensor& table : {tokens.weight, positions.weight}) {
+      shoal::nn::init::normal_(table, 0, 1 / std::sqrt(options.width));
     }
   }
 

@@ -80,7 +80,9 @@ def record(
             write("out", key, output)
 
 
-def op(name: str, function: Callable[..., Tensor], *tensors: Tensor, args: Sequence[float] = (), fixed: int = 0) -> None:
+def op(
+    name: str, function: Callable[..., Tensor], *tensors: Tensor, args: Sequence[float] = (), fixed: int = 0
+) -> None:
     """Records function(*tensors, *args), and the gradients of all float tensors but the last `fixed`."""
     inputs = {
         str(i): x.detach().clone().requires_grad_(x.is_floating_point() and i < len(tensors) - fixed)
@@ -161,7 +163,14 @@ def reductions() -> None:
             cases += [(below(9, 2, 3), [0, 1]), (below(2, 5).bool(), [0]), (torch.full([3], 200).byte(), [0])]
         for x, args in cases:  # keepdim, then the dimensions
             op(name, lambda x, keep, *dims, f=function: f(x, dims or None, keepdim=bool(keep)), x, args=args)
-    for x, dim in (rand(2, 3, 2), 0), (rand(2, 3, 2), -2), (odd_rows(), 1), (rand(0, 2), 0), (rand(0, 2), 1), (rand(), 0):
+    for x, dim in (
+        (rand(2, 3, 2), 0),
+        (rand(2, 3, 2), -2),
+        (odd_rows(), 1),
+        (rand(0, 2), 0),
+        (rand(0, 2), 1),
+        (rand(), 0),
+    ):
         op("argmax", lambda x, dim, keep: torch.argmax(x, dim, bool(keep)), x, args=[dim, dim < 0])
         op("softmax", torch.softmax, x, args=[dim])
         op("log_softmax", torch.log_softmax, x, args=[dim])
@@ -246,7 +255,7 @@ def images() -> None:
             (rand(1, 1, 2, 2), [3, 3, 1, 1, 0, 0]),
             (rand(1, 1, 2, 2), [2, 2, 1, 1, 2, 2]),
         ]:
-            op(name, lambda x, *a, f=getattr(F, name): f(x, a[0:2], a[2:4], a[4:6]), image, args=args)
+            op(name, lambda x, *a, f=name: getattr(F, f)(x, a[0:2], a[2:4], a[4:6]), image, args=args)
 
 
 def losses() -> None:
@@ -255,7 +264,7 @@ def losses() -> None:
             pairs = [(rand(3, 2), rand(3, 2).abs() / 2), (rand(0, 2), rand(0, 2)), (rand(), rand().abs() / 2)]
             pairs += [(special(), torch.full([14], value)) for value in ([0.0, 1.0] if word == "none" else [])]
             for x, y in pairs:
-                op(name, lambda x, y, _, f=getattr(F, name), r=word: f(x, y, reduction=r), x, y, args=[reduction])
+                op(name, lambda x, y, _, f=name, r=word: getattr(F, f)(x, y, reduction=r), x, y, args=[reduction])
         for logits, classes, ignored in [
             (rand(4, 3), below(3, 4), -100),
             (rand(4, 3), torch.tensor([0, 1, 2, 1]), 1),
