@@ -45,6 +45,15 @@ bool is_predecessor(const std::optional<std::string>& claimant) {
   return fields.string() == host_name() && (process == getpid() || (kill(process, 0) != 0 && errno == ESRCH));
 }
 
+// Tells a launcher that this rank's failure is the echo of another's.
+void blame(const Placement& placement, StoreClient& store, int culprit) {
+  if (!placement.launcher_serves || culprit == placement.rank) return;
+  try {
+    store.set(blame_key(placement.rank), std::to_string(culprit));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the launcher then goes by the order of the exits
+  }
+}
+
 class Rendezvous {
  public:
   Rendezvous(const Placement& placement, StoreClient& store, std::chrono::milliseconds timeout, Deadline deadline)
@@ -68,14 +77,15 @@ class Rendezvous {
   }
 
   // Fails, and makes the ranks that are still connecting fail for the same reason. An earlier reason is the better one.
-  [[noreturn]] void abandon(std::string reason) {
+  [[noreturn]] void abandon(const std::string& reason, int culprit) {
+    std::string failure = pack(culprit, reason);
     try {
       const std::optional<std::string> earlier = store_.find(prefix_ + "failure");
-      reason = earlier.value_or(reason);
-      if (!earlier) store_.set(prefix_ + "failure", reason);
+      failure = earlier.value_or(failure);
+      if (!earlier) store_.set(prefix_ + "failure", failure);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): with the store gone, the others fail by themselves
     }
-    give_up(reason);
+    give_up(Unpacker(failure));
   }
 
  private:
@@ -99,7 +109,8 @@ class Rendezvous {
       fail("{}. Another program may have port {}: set MASTER_PORT to a free one.", error.what(), placement_.store.port);
     }
     abandon(fmt::format("two processes claim to be rank {}. Give each its own RANK, and each job its own MASTER_PORT.",
-                        placement_.rank));
+                        placement_.rank),
+            placement_.rank);
   }
 
   std::string address_key(int rank) const { return prefix_ + "address/" + std::to_string(rank); }
@@ -135,7 +146,8 @@ class Rendezvous {
     Address address{std::string(entry.string()), entry.read<int>()};
     if (world_size != placement_.world_size) {
       abandon(fmt::format("WORLD_SIZE is {} on rank {} but {} on rank {}. Set it alike on all.", placement_.world_size,
-                          placement_.rank, world_size, peer));
+                          placement_.rank, world_size, peer),
+              placement_.rank);
     }
     // A peer that reaches the store over loopback is on the store's host.
     if (!placement_.one_host && address.is_loopback()) address.host = placement_.store.host;
@@ -143,7 +155,8 @@ class Rendezvous {
       links_[peer].outgoing = Socket::connect(address, deadline_, false);
     } catch (const Error& error) {
       abandon(fmt::format("rank {} cannot reach rank {}: {}. It has died, or a firewall is in the way.",
-                          placement_.rank, peer, error.what()));
+                          placement_.rank, peer, error.what()),
+              peer);
     }
     links_[peer].outgoing.write(pack(entry.read<std::uint64_t>(), placement_.rank), deadline_);
   }
@@ -166,26 +179,27 @@ class Rendezvous {
   }
 
   void check(const std::vector<int>& missing) {
-    if (const std::optional<std::string> reason = find(prefix_ + "failure")) give_up(*reason);
+    if (const std::optional<std::string> failure = find(prefix_ + "failure")) give_up(Unpacker(*failure));
     // No rank leaves before all are connected, and nothing is ever sent back on an outgoing socket.
     for (int peer = 0; peer < placement_.world_size; ++peer) {
       const Socket& socket = links_[peer].outgoing;
       if (socket ? socket.wait_readable({}) : placement_.launcher_serves && find(ended_key(peer))) {
-        abandon(fmt::format("rank {} ended before the group was complete. See its output.", peer));
+        abandon(fmt::format("rank {} ended before the group was complete. See its output.", peer), peer);
       }
     }
     if (!passed(deadline_)) return;
-    abandon(
-        fmt::format("{} of {} did not arrive at {} within {} s. Start every rank with the same MASTER_ADDR and "
-                    "MASTER_PORT, or raise GroupOptions::timeout.",
-                    name_ranks(missing), placement_.world_size, placement_.store.str(),
-                    std::chrono::duration<double>(timeout_).count()));
+    abandon(fmt::format("{} of {} did not arrive at {} within {} s. Start every rank with the same MASTER_ADDR and "
+                        "MASTER_PORT, or raise GroupOptions::timeout.",
+                        name_ranks(missing), placement_.world_size, placement_.store.str(),
+                        std::chrono::duration<double>(timeout_).count()),
+            missing.front());
   }
 
-  [[noreturn]] void give_up(const std::string& reason) const {
+  [[noreturn]] void give_up(Unpacker failure) const {
+    blame(placement_, store_, failure.read<int>());
     // The store ends with rank 0's process, so the others need time to read the reason.
     if (placement_.rank == 0 && !placement_.launcher_serves) std::this_thread::sleep_for(6 * longest_pause);
-    throw Error(reason);
+    throw Error(std::string(failure.string()));
   }
 
   const Placement& placement_;
@@ -222,22 +236,14 @@ Meeting rendezvous(const Placement& placement, std::chrono::milliseconds timeout
   Rendezvous meeting_place(placement, *store, timeout, deadline);
   std::vector<Link> links = meeting_place.connect_all();
 
-  std::function<void(int)> blame;
-  if (placement.launcher_serves) {
-    store->set_patience(500ms);
-    blame = [store, key = blame_key(placement.rank)](int culprit) {
-      try {
-        store->set(key, std::to_string(culprit));
-      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the launcher then goes by the order of the exits
-      }
-    };
-  }
+  store->set_patience(1s);  // from here on it is only told of failures, perhaps of its own host
   Meeting meeting{nullptr, reachable_host(links)};
-  meeting.control = socket_control(placement.rank, std::move(links), timeout, std::move(blame));
+  meeting.control = socket_control(placement.rank, std::move(links), timeout,
+                                   [placement, store](int culprit) { blame(placement, *store, culprit); });
   try {
     meeting.control->exchange("");  // until all are connected, they need the store and each other's listeners
   } catch (const GroupFailure& failure) {
-    meeting_place.abandon(failure.what());
+    meeting_place.abandon(failure.what(), placement.rank);
   }
   return meeting;
 }

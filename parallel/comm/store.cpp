@@ -189,7 +189,10 @@ template <class Parse>
 auto StoreClient::reply(Parse parse) {
   const Deadline deadline = after(patience_);
   for (std::string bytes;;) {
-    require(socket_.wait_readable(deadline), "the store at {} does not answer", server_.str());
+    if (!socket_.wait_readable(deadline)) {
+      socket_ = {};  // a late reply must not pass for that of the next request
+      fail("the store at {} does not answer", server_.str());
+    }
     require(socket_.read_some(bytes), "the store at {} has closed the connection", server_.str());
     Unpacker unpacker(bytes);
     auto value = parse(unpacker);

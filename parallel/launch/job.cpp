@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <set>
 
 #include "engine/require.h"
 #include "parallel/comm/environment.h"
@@ -176,7 +177,13 @@ class Job {
   int report() {
     if (first_failure_ == nullptr) return interrupted_by_ != 0 ? 128 + interrupted_by_ : 0;
     std::string blamed = std::to_string(first_failure_->number);
-    use_store([&](StoreClient& store) { blamed = store.find(blame_key(first_failure_->number)).value_or(blamed); });
+    use_store([&](StoreClient& store) {
+      // Ranks that are cut off from each other blame each other.
+      for (std::set<std::string> asked; asked.insert(blamed).second;) {
+        const std::string next = store.find(blame_key(std::stoi(blamed))).value_or(blamed);
+        if (!asked.contains(next)) blamed = next;
+      }
+    });
     const auto culprit =
         std::ranges::find(ranks_, blamed, [](const Rank& rank) { return std::to_string(rank.number); });
     int status = first_failure_->status.value_or(0);

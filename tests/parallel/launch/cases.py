@@ -124,7 +124,7 @@ class Meeting(Case):
 
     def test_d15_a_rank_exits_before_it_joins(self) -> None:
         job = self.launch("-n", 2, "sh", "-c", f'[ $RANK = 1 ] || exec "{RANK}" sum')
-        self.ends(job, 1, "rank 1 ended before the group was complete")
+        self.ends(job, 1, "rank 1 ended before the group was complete", "rank 1 failed first: it exited while")
 
     def test_d15_launches_at_once_do_not_collide(self) -> None:
         for size, job in [(size, self.launch("-n", size, RANK, "sum")) for size in (2, 3, 2)]:
