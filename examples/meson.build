@@ -7,8 +7,16 @@ foreach name : [
   'cnn',
   'distributed',
   'ensemble',
+  'memory',
+  'pipeline',
   'regression',
   'transformer',
 ]
-  examples += {name: executable(name, name + '.cpp', dependencies: program_deps, override_options: program_options)}
+  # With the build folder on the include path, `#include <memory>` would find the program of that name.
+  examples += {name: executable(name, name + '.cpp', dependencies: program_deps, override_options: program_options,
+    implicit_include_directories: false)}
 endforeach
+
+# These check their own results.
+test('memory', examples['memory'], args: ['--devices', '4'], suite: 'examples', timeout: 600)
+test('pipeline', examples['pipeline'], args: ['--devices', '2', '--widths', '8', '--seconds', '0'], suite: 'examples')
