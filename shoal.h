@@ -24,3 +24,4 @@
 #include "parallel/distributed.h"
 #include "parallel/pipeline.h"
 #include "parallel/sharded_optimizer.h"
+#include "parallel/trace.h"

@@ -17,8 +17,11 @@ namespace example {
 
 // Parses the flags and runs `body`. Returns main's exit code.
 inline int run(CLI::App& app, int argc, char** argv, const std::function<void()>& body) {
+  std::string trace;
+  app.add_option("--trace", trace, "Save a trace of the first steps: FILE.html, or FILE.json for Perfetto");
   try {
     app.parse(argc, argv);
+    if (!trace.empty()) shoal::parallel::trace_first_steps(trace);
     body();
     return 0;
   } catch (const CLI::ParseError& error) {

@@ -10,3 +10,6 @@ shoal_run_sources = files('launch/children.cpp', 'launch/job.cpp', 'launch/main.
 
 sources += files('balance.cpp', 'pipeline.cpp', 'schedule.cpp', 'sharded_optimizer.cpp')
 install_headers('pipeline.h', 'sharded_optimizer.h', subdir: 'shoal/parallel')
+
+subdir('explain')
+install_headers('trace.h', subdir: 'shoal/parallel')

@@ -91,9 +91,14 @@ class Inlet {
     if (!tensor.requires_grad()) return tensor;
     Tensor start = tensor.detach().requires_grad_();
     leaf_ = impl(start).edge.node;
+    report_role(start, Role::activation);  // a leaf, but no parameter
     return start;
   }
-  Tensor take_gradient() { return leaf_ ? std::move(leaf_->as_leaf()->grad) : Tensor(); }
+  Tensor take_gradient() {
+    Tensor gradient = leaf_ ? std::move(leaf_->as_leaf()->grad) : Tensor();
+    if (gradient.defined()) report_role(gradient, Role::activation);
+    return gradient;
+  }
 
  private:
   std::shared_ptr<Node> leaf_;

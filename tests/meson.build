@@ -7,6 +7,7 @@ suites = {}
 device_suites = []
 subdir('data')
 subdir('engine')
+subdir('explain')
 subdir('golden')
 subdir('nn')
 subdir('ops')

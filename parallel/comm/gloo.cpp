@@ -11,6 +11,8 @@
 
 #include "engine/backend.h"
 #include "engine/copy.h"
+#include "engine/link.h"
+#include "engine/recorder.h"
 #include "engine/tensor_impl.h"
 #include "parallel/comm/environment.h"
 #include "parallel/comm/ring.h"
@@ -82,6 +84,11 @@ class GlooRing final : public Ring {
     const auto on_host = [](const Tensor& tensor) { return !tensor.defined() || backend(tensor.device()).on_host(); };
     const Tensor source = on_host(outgoing) ? outgoing : copy_of(outgoing, "cpu");
     const Tensor target = on_host(incoming) ? incoming : empty(incoming.shape(), incoming.dtype(), "cpu");
+    std::optional<Span> span;
+    if (source.defined()) {
+      span.emplace(Event{Activity::copy, "copy", device_of(control().rank()), device_of(to), byte_size(source), to});
+      over_link(byte_size(source), [] {});
+    }
     guarded([&] { transfer(source, to, target, from); });
     if (!on_host(incoming)) copy_into(incoming, target);
     return {};

@@ -19,6 +19,7 @@ class Ring : public Communicator {
 
  protected:
   Control& control() const { return *control_; }
+  Device device_of(int rank) const { return devices_[rank]; }
 
  private:
   // The rank `distance` places after this one; before it, if negative.

@@ -211,6 +211,7 @@ class GradientSync final : public PassObserver {
     const Tensor flat = empty({static_cast<std::int64_t>(bucket.bytes / size_of(dtype))}, dtype, group_.device());
     bucket.flat = flat;
     std::int64_t offset = 0;
+    std::string names;  // for a trace
     for (const std::size_t i : bucket.parameters) {
       const Tensor& weight = parameters_[i].tensor;
       const Tensor place = view(flat, weight.shape(), dense_strides(weight), offset);
@@ -219,9 +220,10 @@ class GradientSync final : public PassObserver {
       weight.set_grad(place);
       parameters_[i].partial = false;
       offset += weight.numel();
+      if (listening()) names.append(names.empty() ? "" : ", ").append(parameters_[i].name);
     }
-    return [&group = group_, flat, index]() -> Pending {
-      const Span span({Activity::bucket, "bucket", group.device(), {}, byte_size(flat), std::int64_t(index)});
+    return [&group = group_, flat, index, names]() -> Pending {
+      const Span span({Activity::bucket, names, group.device(), {}, byte_size(flat), std::int64_t(index)});
       const Span inner({Activity::collective, "all_reduce", group.device(), {}, byte_size(flat)});
       group.agree(fmt::format("all_reduce of gradient bucket {}, {} {}", index, flat.dtype(), flat.shape()));
       return flat.numel() == 0 ? Pending() : group.communicator().all_reduce(flat, ReduceOp::sum);

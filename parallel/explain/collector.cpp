@@ -1,0 +1,265 @@
+#include "parallel/explain/collector.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "engine/cpu/threads.h"
+#include "engine/graph.h"
+#include "engine/require.h"
+#include "parallel/comm/environment.h"
+
+namespace shoal::detail {
+namespace {
+
+constexpr Nanoseconds still_open = -1;
+constexpr std::size_t most_vertices = 2000;  // of one thread's graph; those nearest the loss are kept
+
+std::string machine_name() {
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  cpu_set_t allowed{};
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  const std::string_view mask(reinterpret_cast<const char*>(&allowed), sizeof allowed);
+  return fmt::format("{:x}", std::hash<std::string>()(std::string(host.data()).append(mask)));
+}
+
+Placement placement() {
+  try {
+    return read_placement();
+  } catch (const Error&) {
+    return {};  // init_process_group gives the reason, if the program calls it
+  }
+}
+
+// A copy runs on the GPU that it goes to, or else on the one that it comes from.
+Backend* gpu_of(const Event& event) {
+  const bool arrives = event.activity == Activity::copy && event.index < 0 && event.peer && event.peer->is_cuda();
+  const Device device = arrives ? *event.peer : event.device;
+  return device.is_cuda() ? &backend(device) : nullptr;
+}
+
+}  // namespace
+
+Collector::Collector(std::size_t room, std::size_t steps) : room_(room), steps_(steps) {
+  data_.origin = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+  const Placement place = placement();
+  data_.world_size = place.world_size;
+  data_.processes = {{place.rank, available_cores(), machine_name()}};
+}
+
+void Collector::begin(const Event& event) {
+  Backend* const gpu = done_ ? nullptr : gpu_of(event);
+  Timestamp gpu_time = gpu != nullptr ? gpu->timestamp() : nullptr;
+  const bool copy = event.activity == Activity::copy;
+  if (done_ && !copy) return;
+  const std::optional<LinkSpeed> link = copy ? slow_link() : std::nullopt;
+
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return;
+  const int own = number_of(event.device);
+  int peer = -1;
+  if (event.peer && copy && event.index >= 0) {
+    peer = data_.device_number(event.peer->str(), static_cast<int>(event.index));
+  } else if (event.peer && copy) {
+    peer = number_of(*event.peer);
+  }
+  if (peer >= 0) {
+    Recording::Traffic& traffic = data_.traffic_between(own, peer);
+    traffic.bytes += static_cast<std::int64_t>(event.bytes);
+    ++traffic.copies;
+    if (link && gpu == nullptr) data_.link = link;
+  }
+  if (!has_room()) return;
+  Thread& thread = this_thread();
+  count_steps(thread, event);
+  if (done_) return;
+
+  const int number = static_cast<int>(data_.intervals.size());
+  const int parent = thread.open.empty() ? -1 : thread.open.back().interval;
+  // A copy is the work of whoever makes it, at either end.
+  const int worker = copy && parent >= 0 ? data_.intervals[parent].device : own;
+  data_.intervals.push_back({event.activity, name_number(event.name), worker, thread.number, since_start(), still_open,
+                             parent, event.index, static_cast<std::int64_t>(event.bytes), peer < 0 ? -1 : own, peer,
+                             thread_budget()});
+  thread.open.push_back({number, gpu});
+  if (gpu_time) gpu_times_.push_back({number, &Recording::Interval::begin, std::move(gpu_time)});
+}
+
+void Collector::end() {
+  const std::lock_guard lock(mutex_);
+  if (done_) return;
+  Thread& thread = this_thread();
+  if (thread.open.empty()) return;
+  const Open open = thread.open.back();
+  thread.open.pop_back();
+  data_.intervals[open.interval].end = since_start();
+  if (open.gpu == nullptr) return;
+  try {
+    gpu_times_.push_back({open.interval, &Recording::Interval::end, open.gpu->timestamp()});
+  } catch (const Error&) {
+    close();  // this runs in a destructor; the GPU's failure will be thrown by its next use
+  }
+}
+
+// An optimizer reports each parameter apart, so a step is a run of its intervals with no other pass in between.
+void Collector::count_steps(Thread& thread, const Event& event) {
+  if (event.activity == Activity::optimizer) {
+    if (std::exchange(thread.computed, false)) thread.steps.emplace_back();
+    thread.steps.back() = static_cast<int>(data_.intervals.size());
+    return;
+  }
+  const bool pass = event.activity == Activity::phase || event.activity == Activity::task;
+  thread.computed = thread.computed || pass;
+  if (steps_ == 0 || thread.steps.size() < steps_ || !(pass || event.activity == Activity::op)) return;
+  // Ranks on other threads must have ended their last step too.
+  const bool all = std::ranges::all_of(threads_, [&](const auto& entry) {
+    const Thread& other = entry.second;
+    if (other.steps.empty() || other.steps.size() > steps_) return true;
+    return other.steps.size() == steps_ && data_.intervals[other.steps.back()].end != still_open &&
+           (&other == &thread || other.computed);
+  });
+  if (all) close();
+}
+
+void Collector::allocated(Device device, const void* block, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (!has_room()) return;
+  const int number = number_of(device, bytes);
+  live_[block] = data_.blocks.size();
+  data_.blocks.push_back({number, Role::activation, static_cast<std::int64_t>(bytes), since_start(), still_open});
+}
+
+void Collector::released(Device device, const void* block, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (!has_room()) return;
+  block_at(device, block, bytes).end = since_start();
+  live_.erase(block);
+}
+
+void Collector::used_as(const Tensor& tensor, Role role) {
+  const Storage& storage = *impl(tensor).storage;
+  const std::lock_guard lock(mutex_);
+  if (storage.block == nullptr || !has_room()) return;
+  Recording::Block& block = block_at(tensor.device(), storage.block, storage.bytes);
+  if (role == Role::activation) activations_.insert(live_[storage.block]);
+  block.role = activations_.contains(live_[storage.block]) ? Role::activation : role;
+}
+
+// Each thread keeps its largest graph: a rank's whole model, or one micro-batch's way through a stage.
+void Collector::graph(std::span<Node* const> nodes) {
+  nodes = nodes.first(std::min(nodes.size(), most_vertices));
+  const std::lock_guard lock(mutex_);
+  if (done_) return;
+  std::vector<Recording::Vertex>& vertices = this_thread().graph;
+  if (nodes.size() <= vertices.size()) return;
+  vertices.clear();
+  std::unordered_map<const Node*, int> numbers;
+  for (const Node* node : nodes) numbers.emplace(node, static_cast<int>(numbers.size()));
+  for (const Node* node : nodes) {
+    const Slot& output = node->outputs[0];
+    vertices.push_back({name_number(node->name), number_of(output.device), text(output.shape)});
+    for (const Edge& edge : node->inputs) {
+      if (const auto input = numbers.find(edge.node.get()); input != numbers.end())
+        vertices.back().inputs.push_back(input->second);
+    }
+  }
+}
+
+void Collector::stop() {
+  const std::lock_guard lock(mutex_);
+  close();
+  stopped_ = true;
+}
+
+std::size_t Collector::bytes_moved(Device from, Device to) const {
+  const std::lock_guard lock(mutex_);
+  std::int64_t bytes = 0;
+  for (const Recording::Traffic& link : data_.traffic) {
+    if (data_.devices[link.from].name == from.str() && data_.devices[link.to].name == to.str()) bytes += link.bytes;
+  }
+  return static_cast<std::size_t>(bytes);
+}
+
+Recording Collector::recording() const {
+  const std::lock_guard lock(mutex_);
+  Recording result = data_;
+  if (!done_) result.duration = since_start();
+  for (const GpuTime& gpu : gpu_times_) {
+    const Nanoseconds time = std::max<Nanoseconds>(0, since_start(gpu.time()));
+    result.intervals[gpu.interval].*gpu.field = time;
+    result.duration = std::max(result.duration, time);
+  }
+  for (Recording::Interval& interval : result.intervals) {
+    interval.end = interval.end == still_open ? result.duration : std::max(interval.end, interval.begin);
+  }
+  std::erase_if(result.blocks, [](const Recording::Block& block) { return block.bytes <= 0; });
+  for (Recording::Block& block : result.blocks) {
+    if (block.end == still_open) block.end = result.duration;
+  }
+
+  std::vector<const Thread*> threads(threads_.size());
+  for (const auto& entry : threads_) threads[entry.second.number] = &entry.second;
+  for (const Thread* thread : threads) {
+    const auto first = static_cast<int>(result.graph.size());
+    for (const Recording::Vertex& vertex : thread->graph) {
+      for (int& input : result.graph.emplace_back(vertex).inputs) input += first;
+    }
+    if (!result.steps.empty()) continue;
+    for (const int last : thread->steps) result.steps.push_back(result.intervals[last].end);
+  }
+  std::ranges::sort(result.steps);  // two GPUs need not end their parts in order
+  std::vector<Recording> parts;
+  parts.push_back(std::move(result));
+  return merge(std::move(parts));
+}
+
+Nanoseconds Collector::since_start(Clock::time_point time) const {
+  return std::chrono::nanoseconds(time - start_).count();
+}
+
+Collector::Thread& Collector::this_thread() {
+  return threads_.try_emplace(std::this_thread::get_id(), Thread{static_cast<int>(threads_.size())}).first->second;
+}
+
+int Collector::name_number(std::string_view name) {
+  if (const auto found = names_.find(name); found != names_.end()) return found->second;
+  data_.names.emplace_back(name);
+  return names_[std::string(name)] = static_cast<int>(data_.names.size()) - 1;
+}
+
+int Collector::number_of(Device device, std::size_t just_allocated) {
+  const auto found = std::ranges::find(devices_, device, &Known::device);
+  if (found != devices_.end()) return found->number;
+  const auto older = static_cast<std::int64_t>(memory_stats(device).allocated - just_allocated);
+  const int number = data_.device_number(device.str(), data_.processes[0].rank);
+  devices_.push_back({device, number, data_.blocks.size()});
+  data_.blocks.push_back({number, Role::activation, older, 0, still_open});
+  return number;
+}
+
+Recording::Block& Collector::block_at(Device device, const void* address, std::size_t bytes) {
+  const int number = number_of(device);
+  const auto [entry, is_new] = live_.try_emplace(address, data_.blocks.size());
+  if (is_new) {
+    data_.blocks[std::ranges::find(devices_, device, &Known::device)->older].bytes -= static_cast<std::int64_t>(bytes);
+    data_.blocks.push_back({number, Role::activation, static_cast<std::int64_t>(bytes), 0, still_open});
+  }
+  return data_.blocks[entry->second];
+}
+
+bool Collector::has_room() {
+  if (!done_ && data_.intervals.size() + data_.blocks.size() >= room_) {
+    data_.full = true;
+    close();
+  }
+  return !done_;
+}
+
+void Collector::close() {
+  if (!done_.exchange(true)) data_.duration = since_start();
+}
+
+}  // namespace shoal::detail

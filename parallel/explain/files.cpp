@@ -1,0 +1,238 @@
+#include "parallel/explain/files.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <nlohmann/json.hpp>
+
+#include "engine/file.h"
+#include "parallel/explain/profile.h"
+
+namespace shoal::detail {
+
+using nlohmann::json;
+
+// The long lists are rows of numbers, in the order of these fields. page/data.js reads the same order.
+#define SHOAL_JSON_ROW(Type, ...)                                              \
+  static void to_json(json& row, const Type& value) {                          \
+    const auto& [__VA_ARGS__] = value;                                         \
+    row = json::array({__VA_ARGS__});                                          \
+  }                                                                            \
+  static void from_json(const json& row, Type& value) {                        \
+    auto& [__VA_ARGS__] = value;                                               \
+    std::size_t next = 0;                                                      \
+    [&](auto&... field) { (row.at(next++).get_to(field), ...); }(__VA_ARGS__); \
+  }
+SHOAL_JSON_ROW(LinkSpeed, latency, bytes_per_second)
+SHOAL_JSON_ROW(Recording::Process, rank, cores, machine)
+SHOAL_JSON_ROW(Recording::Place, name, rank)
+SHOAL_JSON_ROW(Recording::Interval, activity, name, device, thread, begin, end, parent, index, bytes, from, to, threads)
+SHOAL_JSON_ROW(Recording::Block, device, role, bytes, begin, end)
+SHOAL_JSON_ROW(Recording::Traffic, from, to, bytes, copies)
+SHOAL_JSON_ROW(Recording::Vertex, name, device, shape, inputs)
+#undef SHOAL_JSON_ROW
+
+namespace {
+
+constexpr int format_version = 1;
+constexpr std::array activity_names{"op",   "gradient",   "phase",  "task", "wait",
+                                    "copy", "collective", "bucket", "slot", "optimizer"};
+
+template <class Data, class Visit>
+void for_each_field(Data& recording, const Visit& visit) {
+  visit("origin", recording.origin);
+  visit("duration", recording.duration);
+  visit("world_size", recording.world_size);
+  visit("full", recording.full);
+  visit("processes", recording.processes);
+  visit("devices", recording.devices);
+  visit("names", recording.names);
+  visit("intervals", recording.intervals);
+  visit("blocks", recording.blocks);
+  visit("traffic", recording.traffic);
+  visit("graph", recording.graph);
+  visit("steps", recording.steps);
+}
+
+json as_json(const Recording& recording) {
+  json data = {{"format", format_version}};
+  for_each_field(recording, [&](const char* key, const auto& field) { data[key] = field; });
+  if (recording.link) data["link"] = *recording.link;
+  return data;
+}
+
+// A name need not be valid UTF-8.
+std::string dump(const json& data) { return data.dump(-1, ' ', false, json::error_handler_t::replace); }
+
+bool consistent(const Recording& data) {
+  constexpr std::int64_t huge = std::int64_t{1} << 52;
+  const auto below = [](std::int64_t value, std::int64_t limit) { return value >= 0 && value < limit; };
+  const auto device = [&](int number) { return below(number, std::ssize(data.devices)); };
+  const auto name = [&](int number) { return below(number, std::ssize(data.names)); };
+  const auto all = [](const auto& list, const auto& test) { return std::ranges::all_of(list, test); };
+  const auto interval = [&](const Recording::Interval& one) {
+    return below(static_cast<int>(one.activity), activity_names.size()) && name(one.name) && device(one.device) &&
+           below(one.thread, 1 << 20) && below(one.end, huge) && below(one.begin, one.end + 1) &&
+           one.parent < &one - data.intervals.data() && below(one.bytes, huge) && one.index < (1 << 30) &&
+           below(one.threads, 1 << 13) && (one.to < 0 ? one.from < 0 : device(one.from) && device(one.to));
+  };
+  const auto block = [&](const Recording::Block& one) {
+    return device(one.device) && below(static_cast<int>(one.role), role_names.size()) && below(one.bytes, huge) &&
+           below(one.end, huge) && below(one.begin, one.end + 1);
+  };
+  const auto vertex = [&](const Recording::Vertex& one) {
+    const auto later = [&](int input) { return input > &one - data.graph.data() && input < std::ssize(data.graph); };
+    return name(one.name) && device(one.device) && all(one.inputs, later);
+  };
+  return !data.processes.empty() && below(data.origin, huge << 10) && below(data.duration, huge) &&
+         all(data.intervals, interval) && all(data.blocks, block) && all(data.graph, vertex) &&
+         all(data.traffic, [&](auto& link) { return device(link.from) && device(link.to); }) &&
+         all(data.steps, [&](Nanoseconds time) { return below(time, huge); });
+}
+
+// The Trace Event format: a device is a process, and times are microseconds. The Recording rides along under "shoal".
+std::string as_perfetto(const Recording& recording) {
+  std::string text = "{\"traceEvents\":[";
+  const char* separator = "\n";
+  const auto add = [&](const std::string& event) { text.append(std::exchange(separator, ",\n")).append(event); };
+  for (int device = 0; device < std::ssize(recording.devices); ++device) {
+    add(fmt::format(R"({{"ph":"M","name":"process_name","pid":{},"args":{{"name":{}}}}})", device + 1,
+                    dump(recording.label(device))));
+  }
+  std::vector<std::string> names;
+  for (const std::string& name : recording.names) names.push_back(dump(name));
+  for (const Recording::Interval& one : recording.intervals) {
+    json arguments = json::object();
+    if (one.bytes > 0) arguments["bytes"] = one.bytes;
+    if (one.index >= 0) arguments["index"] = one.index;
+    if (one.to >= 0) arguments.update({{"from", recording.label(one.from)}, {"to", recording.label(one.to)}});
+    // A thread's number must be unique over the devices, as an operating system's would be.
+    const auto thread = std::ssize(recording.devices) * (one.thread + 1) + one.device + 1;
+    add(fmt::format(R"({{"ph":"X","name":{},"cat":"{}","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f},"args":{}}})",
+                    names[one.name], activity_names[static_cast<std::size_t>(one.activity)], one.device + 1, thread,
+                    one.begin / 1e3, (one.end - one.begin) / 1e3, dump(arguments)));
+  }
+  std::vector<std::tuple<Nanoseconds, std::int64_t, int>> changes;
+  for (const Recording::Block& block : recording.blocks) {
+    changes.emplace_back(block.begin, block.bytes, block.device);
+    if (block.end < recording.duration) changes.emplace_back(block.end, -block.bytes, block.device);
+  }
+  std::ranges::sort(changes);
+  std::vector<std::int64_t> held(recording.devices.size());
+  for (const auto& [time, bytes, device] : changes) {
+    add(fmt::format(R"({{"ph":"C","name":"memory","pid":{},"ts":{:.3f},"args":{{"bytes":{}}}}})", device + 1,
+                    time / 1e3, held[device] += bytes));
+  }
+  return text + "\n],\"shoal\":" + dump(as_json(recording)) + "}\n";
+}
+
+std::string as_page(const Recording& recording) {
+  const Profile profile = profile_of(recording);
+  json data = as_json(recording);
+  data.update({{"activity_names", activity_names},
+               {"phase_names", phase_names},
+               {"role_names", role_names},
+               {"phases", profile.phases},
+               {"window", {profile.begin, profile.end, profile.steps}},
+               {"notes", notes_on(recording, profile)},
+               {"uses", json::array()},
+               {"findings", json::array()}});
+  for (int device = 0; device < std::ssize(recording.devices); ++device) {
+    const Profile::Use& use = profile.devices[device];
+    data["uses"].push_back({recording.label(device), use.time, use.busy, use.peak, use.at_peak});
+  }
+  for (const auto& [id, title, evidence, remedy] : findings_of(recording, profile)) {
+    data["findings"].push_back(json::array({id, title, evidence, remedy}));
+  }
+  std::string escaped;  // without a "<", no name can end the script element that holds it
+  for (const char c : dump(data)) escaped += c == '<' ? std::string_view("\\u003c") : std::string_view(&c, 1);
+  std::string page = page_source;
+  return page.replace(page.find(page_data_mark), page_data_mark.size(), escaped);
+}
+
+// Makes the processes that write to one folder take turns. Where the file system has no locks, they do not.
+class FolderLock {
+ public:
+  explicit FolderLock(const std::filesystem::path& folder) : descriptor_(open(folder.c_str(), O_RDONLY | O_CLOEXEC)) {
+    if (descriptor_ >= 0) flock(descriptor_, LOCK_EX);
+  }
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+  ~FolderLock() {
+    if (descriptor_ >= 0) close(descriptor_);
+  }
+
+ private:
+  int descriptor_;
+};
+
+const std::chrono::nanoseconds program_start = std::chrono::system_clock::now().time_since_epoch();
+
+}  // namespace
+
+void require_trace_format(const std::filesystem::path& path) {
+  require(path.extension() == ".html" || path.extension() == ".json",
+          "Trace: \"{}\" must end in .html for the report, or in .json for Perfetto.", path.string());
+}
+
+void write_trace(const Recording& recording, const std::filesystem::path& path) {
+  require_trace_format(path);
+  naming_file("Trace", path, [&] {
+    AtomicFile file(path);
+    file.write(path.extension() == ".html" ? as_page(recording) : as_perfetto(recording));
+    file.commit();
+  });
+}
+
+Recording read_trace(const std::filesystem::path& json_path) {
+  return naming_file("Trace", json_path, [&] {
+    Recording recording;
+    try {
+      const auto without_events = [](int depth, json::parse_event_t event, const json& value) {
+        return depth != 1 || event != json::parse_event_t::key || value == "shoal";
+      };
+      const json file = json::parse(read_file(json_path), without_events);
+      const json& data = file.at("shoal");
+      require(data.at("format") == format_version, "it has format {}, and this shoal reads format {}.",
+              excerpt(dump(data.at("format"))), format_version);
+      for_each_field(recording, [&](const char* key, auto& field) { data.at(key).get_to(field); });
+      if (data.contains("link")) recording.link = data["link"].get<LinkSpeed>();
+    } catch (const json::exception& error) {
+      fail("it is not a .json trace that shoal saved: {}", excerpt(error.what()));
+    }
+    require(consistent(recording), "the trace is damaged: a time, a size or a reference in it is out of range.");
+    return recording;
+  });
+}
+
+std::optional<Recording> write_trace_of_rank(Recording part, const std::filesystem::path& path) {
+  require_trace_format(path);
+  const int world_size = part.world_size, own = part.processes.at(0).rank;
+  if (world_size == 1) {
+    write_trace(part, path);
+    return part;
+  }
+  const auto file_of = [&](int rank) { return std::filesystem::path(path) += fmt::format(".rank{}.json", rank); };
+  const FolderLock lock(std::filesystem::absolute(path).parent_path());
+  write_trace(part, file_of(own));
+  std::vector<Recording> parts;
+  parts.push_back(std::move(part));
+  for (int rank = 0; rank < world_size; ++rank) {
+    if (rank == own || !std::filesystem::exists(file_of(rank))) continue;
+    Recording other = read_trace(file_of(rank));
+    const bool stale = other.origin + other.duration < program_start.count();  // left by an earlier job
+    if (!stale && other.world_size == world_size) parts.push_back(std::move(other));
+  }
+  const bool complete = std::ssize(parts) == world_size;
+  Recording whole = merge(std::move(parts));
+  write_trace(whole, path);
+  if (!complete) return {};
+  std::error_code ignored;
+  for (int rank = 0; rank < world_size; ++rank) std::filesystem::remove(file_of(rank), ignored);
+  return whole;
+}
+
+}  // namespace shoal::detail

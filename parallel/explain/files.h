@@ -1,0 +1,25 @@
+// A Recording on disk: the .html report, and the .json that Perfetto opens and that can be read back.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "parallel/explain/recording.h"
+
+namespace shoal::detail {
+
+// An Error unless the path ends in .html or .json.
+void require_trace_format(const std::filesystem::path& path);
+// All or nothing.
+void write_trace(const Recording& recording, const std::filesystem::path& path);
+Recording read_trace(const std::filesystem::path& json_path);
+
+// write_trace for one process of a job. Each leaves its part in PATH.rankN.json and writes to `path` the merge of those
+// that are there; the one that finds them all removes them, and gets the whole back.
+std::optional<Recording> write_trace_of_rank(Recording part, const std::filesystem::path& path);
+
+// The files in page/ as one page, in which `page_data_mark` stands for the data.
+extern const char* const page_source;
+inline constexpr std::string_view page_data_mark = "\"TRACE_DATA\"";
+
+}  // namespace shoal::detail

@@ -1,0 +1,81 @@
+// A finished trace as plain data, of one process or of several. Integers that name a thing index the lists here.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/link.h"
+#include "engine/recorder.h"
+
+namespace shoal::detail {
+
+using Nanoseconds = std::int64_t;
+
+struct Recording {
+  struct Process {
+    int rank = 0;
+    int cores = 1;
+    std::string machine{};  // processes that compete for the same cores have the same text
+  };
+  struct Place {  // a device
+    std::string name;
+    int rank = 0;
+  };
+  struct Interval {
+    Activity activity;
+    int name;
+    int device;  // whose work it is
+    int thread;
+    Nanoseconds begin, end;
+    int parent = -1;  // the earlier interval of the same thread that it lies in
+    std::int64_t index = -1;
+    std::int64_t bytes = 0;
+    int from = -1, to = -1;  // the devices of a copy or a ring step
+    int threads = 1;         // the CPU threads that it may use
+  };
+  struct Block {  // of memory
+    int device;
+    Role role;
+    std::int64_t bytes;
+    Nanoseconds begin, end;
+  };
+  struct Traffic {
+    int from, to;
+    std::int64_t bytes = 0, copies = 0;
+  };
+  struct Vertex {  // of the autograd graph
+    int name, device;
+    std::string shape;
+    std::vector<int> inputs{};
+  };
+
+  Nanoseconds origin = 0;  // time 0, since the Unix epoch
+  Nanoseconds duration = 0;
+  int world_size = 1;
+  bool full = false;  // it ran out of room, and ends early
+  std::optional<LinkSpeed> link;
+  std::vector<Process> processes;
+  std::vector<Place> devices;
+  std::vector<std::string> names;
+  std::vector<Interval> intervals;
+  std::vector<Block> blocks;
+  std::vector<Traffic> traffic;
+  std::vector<Vertex> graph;       // a vertex comes before its inputs
+  std::vector<Nanoseconds> steps;  // when each optimizer step ended
+
+  // These two add what is not there yet.
+  int device_number(const std::string& name, int rank);
+  Traffic& traffic_between(int from, int to);
+  // "cpu:1", or "rank 2 cpu:0" in a job of several processes.
+  std::string label(int device) const;
+  bool is(const Interval& interval, Activity activity, std::string_view name) const {
+    return interval.activity == activity && names[interval.name] == name;
+  }
+};
+
+// The parts on one clock, with their devices in order. Parts must be of different ranks.
+Recording merge(std::vector<Recording> parts);
+
+}  // namespace shoal::detail

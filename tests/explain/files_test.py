@@ -1,0 +1,107 @@
+"""SHOAL_TRACE, the files that it saves, and the merging of processes, from outside the program."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from typing import Any
+
+SUBJECT, SHOAL_TRACE, SHOAL_RUN = (str(Path(path).resolve()) for path in sys.argv[1:4])
+HAS_GLOO = sys.argv[4] == "true"
+LAYER_BYTES = 241 * 240 * 4
+
+
+class Files(unittest.TestCase):
+    def setUp(self) -> None:
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.folder = Path(scratch.name)
+
+    def run_program(self, *command: str, code: int = 0, **variables: str) -> str:
+        done = subprocess.run(
+            command, cwd=self.folder, env=os.environ | variables, capture_output=True, text=True, check=False
+        )
+        self.assertEqual(done.returncode, code, done.stderr)
+        return done.stdout + done.stderr
+
+    def events(self, name: str, category: str) -> list[Any]:
+        """As Perfetto would read them, with each one's device by name."""
+        events = json.loads((self.folder / name).read_text())["traceEvents"]
+        devices = {event["pid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+        return [event | {"device": devices[event["pid"]]} for event in events if event.get("cat") == category]
+
+    def files(self) -> list[str]:
+        return sorted(path.name for path in self.folder.iterdir())
+
+    def test_the_trace_stops_by_itself_or_at_the_end_of_the_program(self) -> None:
+        for steps, limit, traced in [(7, "", 5), (4, "2", 2), (3, "", 3)]:
+            text = self.run_program(SUBJECT, "single", str(steps), SHOAL_TRACE="t.json", SHOAL_TRACE_STEPS=limit)
+            self.assertIn(f"{traced} steps.", text)
+            self.assertEqual(len(self.events("t.json", "optimizer")), 8 * traced)
+            self.assertEqual([event["name"] for event in self.events("t.json", "op")].count("linear"), 4 * traced)
+
+    def test_a_bad_setting_is_named_and_the_program_still_runs(self) -> None:
+        for variables, words in [
+            ({"SHOAL_TRACE": "t.txt"}, "must end in .html"),
+            ({"SHOAL_TRACE": "absent/t.html"}, "no folder"),
+            ({"SHOAL_TRACE": "t.html", "SHOAL_TRACE_STEPS": "few"}, "SHOAL_TRACE_STEPS=few"),
+        ]:
+            self.assertIn(words, self.run_program(SUBJECT, "single", "1", code=0, **variables))
+        self.assertEqual(self.files(), [])
+        (self.folder / "t.html").mkdir()
+        self.assertIn("not saved", self.run_program(SUBJECT, "single", "1", SHOAL_TRACE="t.html"))
+
+    def test_the_slow_link_is_set_from_the_environment(self) -> None:
+        text = self.run_program(SUBJECT, "data_parallel", "1", SHOAL_TRACE="t.json", SHOAL_SLOW_LINK="ethernet")
+        self.assertIn("simulated slow link", text)
+        for copy in self.events("t.json", "copy"):
+            self.assertGreaterEqual(copy["dur"], 99.9 + copy["args"]["bytes"] / 125)
+        self.assertIn("not a link", self.run_program(SUBJECT, "data_parallel", "1", code=1, SHOAL_SLOW_LINK="x"))
+
+    def test_a_saved_trace_gives_the_same_summary_again(self) -> None:
+        first = self.run_program(SUBJECT, "pipeline", "2", SHOAL_TRACE="t.json")
+        again = self.run_program(SHOAL_TRACE, "t.json", "-o", "t.html")
+        self.assertIn("cpu:0 -> cpu:1", again)
+        self.assertIn(again, first)
+        self.assertEqual(self.files(), ["t.html", "t.json"])
+        self.assertIn("of rank 0", self.run_program(SHOAL_TRACE, "t.json", "t.json", code=1))
+
+    def test_a_damaged_trace_is_an_error_that_names_the_file(self) -> None:
+        self.run_program(SUBJECT, "single", "1", SHOAL_TRACE="t.json")
+        good = (self.folder / "t.json").read_text()
+        texts = ["", "[]", "{}", good[: len(good) // 2], good.replace('"format":1', '"format":2')]
+        for field in (0, 1, 2, 6, 10):  # activity, name, device, parent, target
+            data = json.loads(good)
+            data["shoal"]["intervals"][0][field] = 1000
+            texts.append(json.dumps(data))
+        for text in texts:
+            (self.folder / "bad.json").write_text(text)
+            self.assertIn("bad.json", self.run_program(SHOAL_TRACE, "bad.json", "-o", "out.html", code=1))
+        self.assertEqual(self.files(), ["bad.json", "t.json"])
+
+    def test_a_part_from_an_earlier_job_is_not_merged(self) -> None:
+        place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "SHOAL_TRACE": "t.json"}
+        for rank in "01":  # `single` joins no group, so nothing connects
+            self.run_program(SUBJECT, "single", "1", code=0, RANK=rank, **place)
+        self.assertIn("1 of 2 processes", self.run_program(SHOAL_TRACE, "t.json"))
+        self.run_program(SHOAL_TRACE, "t.json.rank1.json", "t.json.rank0.json", "-o", "both.json")
+        first, second = self.events("both.json", "optimizer")[7:9]
+        self.assertEqual([first["device"], second["device"]], ["rank 0 cpu:0", "rank 1 cpu:0"])
+        self.assertLess(first["ts"], second["ts"])
+
+    @unittest.skipUnless(HAS_GLOO, "built without Gloo")
+    def test_three_processes_give_one_trace_with_the_bytes_of_a_ring(self) -> None:
+        sent = []
+        for steps in "12":  # the difference leaves out the first broadcast of the weights
+            self.run_program(SHOAL_RUN, "-n", "3", SUBJECT, "processes", steps, SHOAL_TRACE="t.json")
+            self.assertEqual(self.files(), ["t.json"])
+            copies = [copy["args"] for copy in self.events("t.json", "copy")]
+            links = [(f"rank {rank} cpu:0", f"rank {(rank + 1) % 3} cpu:0") for rank in range(3)]
+            sent.append([sum(copy["bytes"] for copy in copies if (copy["from"], copy["to"]) == link) for link in links])
+        self.assertEqual([two - one for one, two in zip(*sent, strict=True)], [4 * LAYER_BYTES * 2 * 2 // 3] * 3)
+
+
+unittest.main(argv=sys.argv[:1])
