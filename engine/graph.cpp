@@ -86,6 +86,11 @@ Tensor Saved::operator*() const {
 
 bool should_record(std::span<const Tensor> inputs) {
   const auto tracked = [](const Tensor& input) { return input.defined() && impl(input).requires_grad; };
+  if (listening()) {  // every op comes here, under NoGrad too
+    for (const Tensor& input : inputs) {
+      if (tracked(input) && impl(input).edge.node->as_leaf()) report_role(input, Role::parameter);
+    }
+  }
   return std::any_of(inputs.begin(), inputs.end(), tracked) && thread_state().recording;
 }
 
@@ -98,7 +103,6 @@ void connect(const std::shared_ptr<Node>& node, std::string name, std::span<cons
     const bool tracked = input.defined() && impl(input).requires_grad;
     node->inputs.push_back(tracked ? impl(input).edge : Edge{});
     if (tracked) state.clock = std::max(state.clock, impl(input).edge.node->sequence);
-    if (tracked && listening() && impl(input).edge.node->as_leaf()) report_role(input, Role::parameter);
   }
   node->sequence = ++state.clock;
   node->thread = thread_number();

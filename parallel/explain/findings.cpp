@@ -73,21 +73,11 @@ class Examiner {
   }
 
   Found oversubscribed() const {
-    // A task holds its threads while it lasts, unless it hands them on to tasks of its own. So does a lone op.
-    std::vector<bool> forks(intervals_.size());
-    for (std::size_t i = intervals_.size(); i-- > 0;) {
-      const Interval& interval = intervals_[i];
-      if (interval.parent >= 0 && (forks[i] || interval.activity == Activity::task)) forks[interval.parent] = true;
-    }
     std::map<std::string, std::vector<std::pair<Nanoseconds, int>>> changes;  // by machine
-    for (std::size_t i = 0; i < intervals_.size(); ++i) {
-      const Interval& interval = intervals_[i];
-      const bool outermost = interval.parent < 0 || !computes(profile_.phases[interval.parent]);
-      const bool lone_op = !in_task_[i] && computes(profile_.phases[i]) && outermost;
-      if (forks[i] || !(interval.activity == Activity::task || lone_op) || on_gpu(interval.device)) continue;
-      auto& machine = changes[process_of(interval.device).machine];
-      machine.emplace_back(interval.begin, interval.threads);
-      machine.emplace_back(interval.end, -interval.threads);
+    for (const Interval& holder : holders_of_threads()) {
+      auto& machine = changes[process_of(holder.device).machine];
+      machine.emplace_back(holder.begin, holder.threads);
+      machine.emplace_back(holder.end, -holder.threads);
     }
     for (const Recording::Process& process : recording_.processes) {
       std::ranges::sort(changes[process.machine]);
@@ -118,8 +108,8 @@ class Examiner {
       if (!one_call && other->end <= task.begin) continue;
       const std::string& role = recording_.names[task.name];
       return Finding{"shared-device", fmt::format("Two {}s share a device", role),
-                     fmt::format("{}s {} and {} both ran on {}, so they have one memory and {} between them.", role,
-                                 std::min(task.index, other->index), std::max(task.index, other->index),
+                     fmt::format("Both {0} {1} and {0} {2} ran on {3}, so they have one memory and {4} between them.",
+                                 role, std::min(task.index, other->index), std::max(task.index, other->index),
                                  recording_.label(task.device), on_gpu(task.device) ? "one GPU" : "the same cores"),
                      "Give each a device of its own. With one device, a plain loop does the same work."};
     }
@@ -128,13 +118,22 @@ class Examiner {
 
   Found uneven() const {
     // The first device also computes the loss and the update, so shards are compared by their forward pass alone.
-    std::map<int, Nanoseconds> work;
+    std::map<std::pair<int, std::ptrdiff_t>, Nanoseconds> in_step;  // by device and step
     for (std::size_t i = 0; i < intervals_.size(); ++i) {
-      const bool rank = in_task_[i] || recording_.world_size > 1;
-      const Phase phase = profile_.phases[i];
-      if (stages_ > 0 ? in_slot_[i] && computes(phase) : rank && phase == Phase::forward) {
-        if (workers_.contains(intervals_[i].device)) work[intervals_[i].device] += profile_.own_time[i];
-      }
+      const Interval& interval = intervals_[i];
+      const bool shard = (in_task_[i] || recording_.world_size > 1) && profile_.phases[i] == Phase::forward;
+      const bool counts = stages_ > 0 ? in_slot_[i] && computes(profile_.phases[i]) : shard;
+      if (!counts || profile_.own_time[i] == 0 || !workers_.contains(interval.device)) continue;
+      const auto step = std::ranges::upper_bound(recording_.steps, interval.begin) - recording_.steps.begin();
+      in_step[{interval.device, stepped() ? step : 0}] += profile_.own_time[i];
+    }
+    // Other programs lengthen some steps at random, so each device is judged by its median step, or its best of two.
+    std::map<int, std::vector<Nanoseconds>> times;
+    for (const auto& [key, time] : in_step) times[key.first].push_back(stepped() ? time * profile_.steps : time);
+    std::map<int, Nanoseconds> work;
+    for (auto& [device, own] : times) {
+      std::ranges::sort(own);
+      work[device] = own[(own.size() - 1) / 2];
     }
     if (work.size() < 2) return {};
     const auto [least, most] = std::ranges::minmax_element(work, {}, [](auto& entry) { return entry.second; });
@@ -228,11 +227,35 @@ class Examiner {
   }
 
  private:
+  // A task holds its share of the CPU threads while it lasts, unless it hands them on to tasks of its own. In a
+  // process without tasks, a thread holds its share from its first forward op to its last.
+  std::vector<Interval> holders_of_threads() const {
+    std::vector<Interval> holders;
+    std::vector<bool> forks(intervals_.size());
+    std::set<int> ranks_with_tasks;
+    std::map<int, Interval> plain;  // by thread
+    for (std::size_t i = intervals_.size(); i-- > 0;) {
+      const Interval& interval = intervals_[i];
+      const bool task = interval.activity == Activity::task;
+      if (interval.parent >= 0 && (forks[i] || task)) forks[interval.parent] = true;
+      if (on_gpu(interval.device)) continue;
+      if (task) ranks_with_tasks.insert(recording_.devices[interval.device].rank);
+      if (task && !forks[i]) holders.push_back(interval);
+      if (profile_.phases[i] != Phase::forward) continue;
+      plain.try_emplace(interval.thread, interval).first->second.begin = interval.begin;
+    }
+    for (const auto& [thread, holder] : plain) {
+      if (!ranks_with_tasks.contains(recording_.devices[holder.device].rank)) holders.push_back(holder);
+    }
+    return holders;
+  }
+
   static Nanoseconds time_in(const Profile::Use& use, std::initializer_list<Phase> phases) {
     Nanoseconds total = 0;
     for (const Phase phase : phases) total += use.time[static_cast<std::size_t>(phase)];
     return total;
   }
+  bool stepped() const { return recording_.steps.size() >= 2; }
   std::string per_step(Nanoseconds time) const { return time_text(share(time, profile_.steps)); }
   bool on_gpu(int device) const { return recording_.devices[device].name.starts_with("cuda"); }
   const Recording::Process& process_of(int device) const {
@@ -258,15 +281,16 @@ std::vector<Finding> findings_of(const Recording& recording, const Profile& prof
     if (found) findings.push_back(*found);
     return found.has_value();
   };
-  add(examiner.oversubscribed());
+  const bool crowded = add(examiner.oversubscribed());
   add(examiner.shared_device());
   add(examiner.gathered_output());
   // Work in crumbs makes all the other times look bad, and their remedies would not help.
   const bool crumbs = add(examiner.small_micro_batches()) || (!recording.link && add(examiner.small_steps()));
   if (crumbs) return findings;
-  add(examiner.uneven());
   add(examiner.bubble());
-  add(examiner.exposed_communication());
+  // A thread that waits for a core looks like a slow shard, and its peers like a slow link.
+  if (!crowded) add(examiner.uneven());
+  if (!crowded || recording.link) add(examiner.exposed_communication());
   return findings;
 }
 

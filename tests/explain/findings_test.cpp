@@ -176,6 +176,16 @@ TEST_CASE("more busy devices or threads than cores") {
   CHECK_FALSE(has(tasks_on(cpu_devices(4), 8, 8), "oversubscribed"));
 }
 
+TEST_CASE("a leaf that may use all threads, beside a replica's backward, is not too many threads") {
+  Recording recording = data_parallel_step({3000, 3000}, 200);
+  recording.processes[0].cores = 2;
+  Recording::Interval leaf = recording.intervals[recording.intervals.size() - 3];
+  REQUIRE((leaf.activity == Activity::gradient && leaf.device == 0));
+  leaf.threads = 2;
+  recording.intervals.push_back(leaf);
+  CHECK(ids(recording) == "");
+}
+
 TEST_CASE("processes compete for cores only on one machine") {
   const auto job = [](const char* second_machine) {
     std::vector<Recording> parts;
@@ -197,7 +207,7 @@ TEST_CASE("replicas sharing a device") {
   nn::Linear model(2, 2);
   const auto run = [&](const std::vector<Device>& list) { parallel::data_parallel(model, ones({6, 2}), list); };
   const Recording shared = recorded([&] { run({"cpu:0", "cpu:1", "cpu:1"}); });
-  CHECK(unsaid(shared, {"[shared-device]", "replicas 1 and 2 both ran on cpu:1"}) == "");
+  CHECK(unsaid(shared, {"[shared-device]", "replica 1 and replica 2 ran on cpu:1"}) == "");
   const Recording in_turns = recorded([&] {
     run({"cpu:0", "cpu:1"});
     run({"cpu:1", "cpu:0"});
@@ -212,6 +222,24 @@ TEST_CASE("an uneven shard or stage") {
   const Recording stages = pipeline_step({60'000, 20'000}, 8, 0);
   CHECK(ids(stages) == "uneven");
   CHECK(unsaid(stages, {"cpu:0 takes 60 ms", "cpu:1 only 20 ms", "balance"}) == "");
+}
+
+TEST_CASE("one slow step is not an uneven shard") {
+  const auto steps = [](const std::vector<double>& second_replica) {
+    Script script(2);
+    double now = 0;
+    for (const double time : second_replica) {
+      for (const int i : {0, 1}) {
+        const double length = i == 0 ? 2000 : time;
+        script.add(Activity::op, "linear", i, now, length,
+                   script.add(Activity::task, "replica", i, now, length, -1, i));
+      }
+      script.recording.steps.push_back(std::llround(1000 * (now += time)));
+    }
+    return script.recording;
+  };
+  CHECK(ids(steps({2000, 2000, 30'000, 2000})) == "");
+  CHECK(unsaid(steps({2000, 5000, 30'000, 5000}), {"[uneven]", "cpu:1 takes 5 ms"}) == "");
 }
 
 TEST_CASE("a pipeline bubble") {

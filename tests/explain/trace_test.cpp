@@ -102,6 +102,13 @@ TEST_CASE("the peak is the allocator's, split into parameters, gradients, optimi
   CHECK(use.at_peak[3] == use.peak - 4 * small_model_bytes);
 }
 
+TEST_CASE("parameters are known under NoGrad too") {
+  nn::Sequential model = small_model();
+  const NoGrad no_grad;
+  const Recording recording = recorded([&] { model(ones({2, 8})); });
+  CHECK(detail::profile_of(recording).devices.at(0).at_peak[0] == small_model_bytes);
+}
+
 TEST_CASE("what passes between pipeline stages counts as activations") {
   nn::Sequential model = small_model();
   parallel::Pipeline pipeline(model, cpu_devices(2), {.balance = {2, 1}});

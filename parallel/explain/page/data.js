@@ -31,6 +31,7 @@ function sizeText(bytes) {
 
 function titleOf(one) {
   if (one.activity === 'bucket') return `bucket ${one.index}`;
+  if (one.activity === 'slot') return `${one.name === 'forward' ? 'F' : 'B'}${one.index}`;
   if (one.activity === 'wait') return `wait for ${one.name}`;
   if (one.activity === 'gradient') return one.name === 'leaf' ? 'keep gradient' : `∇ ${one.name}`;
   const numbered = one.index >= 0 && one.activity !== 'optimizer' && one.activity !== 'copy';

@@ -105,7 +105,7 @@ function showPipeline() {
     const column = Math.max(free[stage], ends.get(key(forward ? stage - 1 : stage + 1)) ?? 0);
     ends.set(key(stage), free[stage] = column + 1);
     parts.push(tile(gutter + column * width, 34 * stage, width - 3, 30, forward ? 'blue' : 'violet',
-                    `${titleOf(slot)}: ${timeText(slot.end - slot.begin)}`, `${forward ? 'F' : 'B'}${slot.index}`));
+                    timeText(slot.end - slot.begin), titleOf(slot)));
   }
   show('pipeline', figure(gutter + Math.max(...free) * width, 34 * stages.length, parts));
 }

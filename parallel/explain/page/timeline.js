@@ -67,11 +67,17 @@ class Chart {
 class Timeline extends Chart {
   constructor() {
     super('timeline');
-    for (const one of intervals) one.depth = one.parent?.device === one.device ? one.parent.depth + 1 : 0;
+    // These two only repeat their parents.
+    const repeats = ({parent, name}) =>
+        parent?.activity === 'bucket' || (parent?.activity === 'slot' && name === 'backward');
+    for (const one of intervals) {
+      one.depth = one.parent?.device === one.device ? one.parent.depth + Number(!repeats(one)) : 0;
+    }
+    const shown = intervals.filter(one => !repeats(one));
     this.rows = [];
     this.lanes = [];
     let y = axisHeight;
-    for (const own of groupBy(intervals, one => one.device).sort((a, b) => a[0].device - b[0].device)) {
+    for (const own of groupBy(shown, one => one.device).sort((a, b) => a[0].device - b[0].device)) {
       const lane = {device: own[0].device, top: y};
       for (const track of groupBy(own, one => one.thread)) {
         y += 6;
@@ -100,10 +106,11 @@ class Timeline extends Chart {
         const left = Math.max(this.x(bar.begin), gutter), right = Math.min(this.x(bar.end), this.width);
         if (right <= drawn) continue;
         const width = right - left > 3 ? right - left - 1 : Math.max(right - left, 1);
+        const fill = phaseColors[bar.activity === 'slot' ? bar.name : bar.phase];
         drawn = left + width;
         if (bar.activity === 'wait') this.box('line', left, y + rowHeight - 4, width, 2);
-        else this.box(phaseColors[bar.phase] ?? 'line', left, y, width, rowHeight - 2);
-        if (width > 24) labels.push([bar.phase ? 'on-fill' : 'faint', titleOf(bar), left + 4, y + 8, width - 6]);
+        else this.box(fill ?? 'line', left, y, width, rowHeight - 2);
+        if (width > 20) labels.push([fill ? 'on-fill' : 'faint', titleOf(bar), left + 4, y + 8, width - 6]);
       }
     }
     this.drawArrows();
@@ -237,7 +244,7 @@ function showStep(number) {
   document.getElementById('next').disabled = step >= count - 1;
   const first = intervals.reduce((time, one) => Math.min(time, one.begin), trace.duration);
   const begin = trace.steps[step - 1] ?? first, end = trace.steps[step] ?? largest(intervals, one => one.end);
-  setView(begin, end + (end - begin) / 200);
+  setView(begin, end);
 }
 
 function listenTo(chart) {
