@@ -72,6 +72,7 @@ endif
 if get_option('examples') and not meson.is_subproject()
   subdir('examples')
   subdir('bench')
+  subdir('docs/lessons')
 endif
 doctest_dep = dependency('doctest', required: get_option('tests'), include_type: 'system')
 if doctest_dep.found() and not meson.is_subproject()

@@ -5,3 +5,4 @@ executable('ops', 'ops.cpp', dependencies: program_deps, override_options: progr
 if onednn_dep.found()
   executable('floor', 'floor.cpp', cpp_args: core_args, dependencies: program_deps)
 endif
+executable('tracing', 'tracing.cpp', dependencies: program_deps, override_options: program_options)
