@@ -49,7 +49,7 @@ shoal_run = executable('shoal-run', shoal_run_sources,
 shoal_trace = executable('shoal-trace', trace_tool_source,
   dependencies: [shoal_dep, fmt_dep, cli_dep],
   override_options: ['optimization=1'],
-  install_rpath: get_option('prefix') / get_option('libdir'),
+  install_rpath: '$ORIGIN' / '..' / get_option('libdir'),
   install: true)
 import('pkgconfig').generate(
   name: 'shoal',

@@ -32,7 +32,7 @@ struct Counter final : detail::Listener {
 
 void measure(int pairs, const std::vector<Device>& devices) {
   const DeviceGuard guard(devices[0]);
-  example::Cnn model;
+  models::Cnn model;
   parallel::DataParallel replicas(model, devices.size() > 1 ? devices : std::vector<Device>());
   optim::Adam optimizer(model.parameters());
   const Tensor images = randn({128, 1, 28, 28}), labels = randint(0, 10, {128});

@@ -58,10 +58,14 @@ void rank_main(parallel::ProcessGroup& group) {
 }  // namespace
 
 int main(int argc, char** argv) try {
+  if (argc > 2 && std::string(argv[argc - 2]) == "--trace") {
+    parallel::trace_first_steps(argv[argc - 1]);
+    argc -= 2;
+  }
   if (argc > 1) {
     int threads = 0;
     if (!(std::istringstream(argv[1]) >> threads) || threads < 1 || threads > batch)
-      throw Error("usage: distributed [THREADS, 1 to 20]");
+      throw Error("usage: distributed [THREADS, 1 to 20] [--trace FILE]");
     parallel::spawn(cpu_devices(threads), rank_main);
   } else {
     parallel::ProcessGroup group = parallel::init_process_group();

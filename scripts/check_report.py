@@ -65,7 +65,9 @@ def check_strategy(page: Page, name: str, report: Path, screenshots: Path) -> No
             check(counts == sums, f"{name}: after {turn} steps of the ring the pieces hold {counts}")
         check(len(texts(page, "#buckets .strip span")) == 4, f"{name}: there is a bucket for each layer")
     if "pipeline" in shown:
-        columns = page.evaluate("new Set([...document.querySelectorAll('#pipeline rect')].map(one => one.x.baseVal.value)).size")
+        columns = page.evaluate(
+            "new Set([...document.querySelectorAll('#pipeline rect')].map(one => one.x.baseVal.value)).size"
+        )
         check(columns == 2 * (6 + 2 - 1), f"{name}: 6 micro-batches on 2 stages take 2 (M + S - 1) turns")
     page.open(report, width=400)
     check(page.evaluate("document.documentElement.scrollWidth") <= 400, f"{name}: it fits a narrow window")

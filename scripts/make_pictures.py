@@ -2,9 +2,9 @@
 """Makes the pictures in the README and the lessons: parts of the reports of real runs. Use a quiet machine."""
 
 import argparse
-import os
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from browser import Page, chromium
@@ -39,12 +39,18 @@ def main() -> None:
         # All programs run before Chromium starts, since it would take their cores.
         for name in LESSONS:
             subprocess.run([build / "docs/lessons" / name, f"{scratch}/{name}.html"], check=True)
-        variables = os.environ | {"SHOAL_TRACE": f"{scratch}/readme.html", "SHOAL_SLOW_LINK": "pcie"}
-        subprocess.run([build / "examples/cnn", "--devices", "2"], env=variables, check=True)
+        readme = Path(scratch) / "readme.html"
+        with subprocess.Popen([build / "examples/cnn", "--devices", "2", "--trace", readme]) as training:
+            while training.poll() is None and not readme.exists():
+                time.sleep(0.2)
+            time.sleep(0.2)  # for its summary
+            training.terminate()
+        if not readme.exists():
+            raise SystemExit("The cnn example saved no trace.")
         with chromium() as page:
             for name, sections in LESSONS.items():
                 capture(page, Path(scratch) / f"{name}.html", sections, DOCS / "lessons" / f"{name}.png")
-            capture(page, Path(scratch) / "readme.html", ["timeline"], DOCS / "timeline.png")
+            capture(page, readme, ["timeline"], DOCS / "timeline.png")
 
 
 if __name__ == "__main__":

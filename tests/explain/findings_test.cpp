@@ -163,6 +163,7 @@ TEST_CASE("device 0 holding the gathered output") {
   parallel::DataParallel replicas(model, cpu_devices(3));
   model.to("cpu:0");
   const Tensor input = randn({192, 8}).to("cpu:0"), target = randint(0, 2000, {192}).to("cpu:0");
+  const Tensor data_set = zeros({8 << 20}, {.device = "cpu:0"});  // must neither hide the fault nor look like it
   const Recording gathered = recorded([&] { cross_entropy(replicas(input), target).backward(); });
   CHECK(has(gathered, "gathered-output"));
   CHECK(unsaid(gathered, {"cpu:0 holds the gathered output", "brings it 1000.0 KiB", "dp.loss"}) == "");
