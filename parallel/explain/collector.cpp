@@ -89,7 +89,7 @@ void Collector::begin(const Event& event) {
 }
 
 void Collector::end() {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (done_) return;
   Thread& thread = this_thread();
   if (thread.open.empty()) return;
@@ -97,10 +97,13 @@ void Collector::end() {
   thread.open.pop_back();
   data_.intervals[open.interval].end = since_start();
   if (open.gpu == nullptr) return;
+  lock.unlock();
   try {
-    gpu_times_.push_back({open.interval, &Recording::Interval::end, open.gpu->timestamp()});
-  } catch (const Error&) {
-    close();  // this runs in a destructor; the GPU's failure will be thrown by its next use
+    Timestamp time = open.gpu->timestamp();
+    lock.lock();
+    gpu_times_.push_back({open.interval, &Recording::Interval::end, std::move(time)});
+  } catch (const Error&) {  // this runs in a destructor; the GPU's failure will be thrown by its next use
+    stop();
   }
 }
 
@@ -184,10 +187,15 @@ std::size_t Collector::bytes_moved(Device from, Device to) const {
 }
 
 Recording Collector::recording() const {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   Recording result = data_;
   if (!done_) result.duration = since_start();
-  for (const GpuTime& gpu : gpu_times_) {
+  const std::vector<GpuTime> gpu_times = gpu_times_;
+  std::vector<Thread> threads(threads_.size());
+  for (const auto& entry : threads_) threads[entry.second.number] = entry.second;
+  lock.unlock();
+
+  for (const GpuTime& gpu : gpu_times) {
     const Nanoseconds time = std::max<Nanoseconds>(0, since_start(gpu.time()));
     result.intervals[gpu.interval].*gpu.field = time;
     result.duration = std::max(result.duration, time);
@@ -199,16 +207,13 @@ Recording Collector::recording() const {
   for (Recording::Block& block : result.blocks) {
     if (block.end == still_open) block.end = result.duration;
   }
-
-  std::vector<const Thread*> threads(threads_.size());
-  for (const auto& entry : threads_) threads[entry.second.number] = &entry.second;
-  for (const Thread* thread : threads) {
+  for (const Thread& thread : threads) {
     const auto first = static_cast<int>(result.graph.size());
-    for (const Recording::Vertex& vertex : thread->graph) {
+    for (const Recording::Vertex& vertex : thread.graph) {
       for (int& input : result.graph.emplace_back(vertex).inputs) input += first;
     }
     if (!result.steps.empty()) continue;
-    for (const int last : thread->steps) result.steps.push_back(result.intervals[last].end);
+    for (const int last : thread.steps) result.steps.push_back(result.intervals[last].end);
   }
   std::ranges::sort(result.steps);  // two GPUs need not end their parts in order
   std::vector<Recording> parts;

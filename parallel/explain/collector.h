@@ -65,7 +65,7 @@ class Collector : public Listener {
   const std::size_t room_, steps_;
   const Clock::time_point start_ = Clock::now();
   std::atomic<bool> done_ = false;
-  mutable std::mutex mutex_;  // guards all below
+  mutable std::mutex mutex_;  // guards all below; never held while calling a GPU, which may be waiting for this
   bool stopped_ = false;
   Recording data_;
   std::unordered_map<std::thread::id, Thread> threads_;

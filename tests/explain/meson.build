@@ -4,3 +4,4 @@ test('trace files', find_program('python3'),
   suite: ['cpu', 'processes'], timeout: 600)
 
 suites += {'explain': files('findings_test.cpp', 'trace_test.cpp')}
+device_suites += 'explain'

@@ -134,8 +134,11 @@ function showGraph() {
   }
   for (const node of nodes) {
     for (const from of node.inputs.map(input => nodes[input])) {
-      const x0 = from.x + width, y0 = from.y + height / 2, y1 = node.y + height / 2, middle = (x0 + node.x) / 2;
-      const d = `M${x0} ${y0}C${middle} ${y0} ${middle} ${y1} ${node.x} ${y1}`;
+      const x0 = from.x + width, y0 = from.y + height / 2, y1 = node.y + height / 2, gap = pitch - width;
+      const bend = (x, begin, end) => `C${x + gap / 2} ${begin} ${x + gap / 2} ${end} ${x + gap} ${end}`;
+      // A long edge runs between two rows, where no node hides it.
+      const channel = node.y + height + 4, detour = `${bend(x0, y0, channel)}H${node.x - gap}`;
+      const d = `M${x0} ${y0}${node.x - x0 > gap ? detour + bend(node.x - gap, channel, y1) : bend(x0, y0, y1)}`;
       parts.push(make('path', {d, class: from.device === node.device ? '' : 'strong'}));
     }
   }
@@ -144,5 +147,5 @@ function showGraph() {
     parts.push(tile(x, y, width, height, deviceColors[device % deviceColors.length],
                     `${name} ${shape} on ${devices[device].label}`, short(name, 13), short(shape, 16)));
   }
-  show('graph', figure(gutter + last * pitch + width, top - 20, parts));
+  show('graph', figure(gutter + last * pitch + width, top - 14, parts));
 }

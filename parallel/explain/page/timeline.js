@@ -199,7 +199,7 @@ class MemoryChart extends Chart {
         let y = lane.top + this.laneHeight;
         held.forEach((bytes, role) => {
           const height = bytes / this.most * (this.laneHeight - 18);
-          this.box(roleColors[role], x, y -= height, 1, height);
+          this.box(roleColors[role], x, y -= height, 1.7, height);  // overlapping, or seams show on dense screens
         });
         peak = Math.max(peak, total);
       }
