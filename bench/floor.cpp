@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 #include <shoal.h>
 
-#include <map>
 
 #include "bench/timing.h"
 #include "engine/cpu/threads.h"
@@ -20,9 +19,9 @@ enum class Passes { forward, without_input, all };
 std::vector<std::function<void()>> calls;
 
 void add_product(const Tensor& a, const Tensor& b) {
-  const auto matrix = [](const Tensor& x) { return cpu::Matrix{data<float>(x), 0, strides(x)[0], strides(x)[1]}; };
+  const auto matrix = [](const Tensor& x) { return cpu::Matrix{detail::data<float>(x), 0, strides(x)[0], strides(x)[1]}; };
   calls.emplace_back([=, out = zeros({a.size(0), b.size(1)})] {
-    cpu::onednn::product({data<float>(out), matrix(a), matrix(b), nullptr, 1, a.size(0), b.size(1), a.size(1)}, "cpu");
+    cpu::onednn::product({detail::data<float>(out), matrix(a), matrix(b), nullptr, 1, a.size(0), b.size(1), a.size(1)}, "cpu");
   });
 }
 
@@ -48,7 +47,7 @@ void add_conv(std::int64_t rows, std::int64_t side, const Shape& filter, std::in
 void add_reads(const Tensor& table) {
   calls.insert(calls.end(), 2, [table] {
     parallel_for(table.numel() / 32, 32, [&](std::int64_t begin, std::int64_t end) {
-      vectorized([first = data<float>(table), begin, end] {
+      vectorized([first = detail::data<float>(table), begin, end] {
         cpu::Floats low{}, high{};
         for (const float* at = first + begin * 32; at != first + end * 32; at += 32) {
           low += cpu::load(at) + cpu::load(at + 8);

@@ -1,5 +1,4 @@
 // Times one workload under one strategy, written with the public API as a user would, and prints a line of JSON.
-#include <map>
 
 #include "bench/timing.h"
 #include "examples/example.h"

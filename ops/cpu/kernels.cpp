@@ -24,6 +24,24 @@ cpu::Matrix matrix(const Tensor& x) {
   return {data<float>(x), x.dim() == 3 ? strides(x)[0] : 0, strides(x)[-2], strides(x)[-1]};
 }
 
+#ifdef SHOAL_ONEDNN
+constexpr bool have_onednn = true;
+#else
+constexpr bool have_onednn = false;
+#endif
+
+// Our own products are tuned for AVX2. On other processors oneDNN has kernels that fit better.
+bool ours_can_win() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && !__builtin_cpu_supports("avx512f")) return true;
+#endif
+  return !have_onednn;
+}
+
+bool suits_winograd(const Tensor& output, const Tensor& weight, const Window& window) {
+  return is_float32(output) && ours_can_win() && cpu::winograd::suits(output, weight, window);
+}
+
 bool suits_vectors(const Tensor& image, const Tensor& places) {
   return is_float32(image) && image.size(1) >= cpu::lane_count && (!places.defined() || places.dtype() == DType::uint8);
 }
@@ -35,26 +53,33 @@ class Tuned final : public Reference {
     const cpu::Product p{data<float>(out), matrix(a),    matrix(b), data<float>(bias), out.dim() == 3 ? out.size(0) : 1,
                          out.size(-2),     out.size(-1), a.size(-1)};
     if (p.batch == 1 && (p.rows == 1 || p.columns == 1)) return cpu::vector_product(p);
-#ifdef SHOAL_ONEDNN
-    if (p.rows * p.columns > (1 << 21) / p.depth) return cpu::onednn::product(p, out.device());
-#endif
+    if constexpr (have_onednn) {
+      if (p.rows * p.columns > (1 << 21) / p.depth) return cpu::onednn::product(p, out.device());
+    }
     cpu::small_product(p);
   }
 
-#ifdef SHOAL_ONEDNN
   void conv2d(In out, In x, In weight, In bias, const Window& window) const override {
-    is_float32(out) ? cpu::onednn::conv2d(out, x, weight, bias, window)
-                    : Reference::conv2d(out, x, weight, bias, window);
+    if (suits_winograd(out, weight, window)) return cpu::winograd::conv2d(out, x, weight, bias, window);
+    if constexpr (have_onednn) {
+      if (is_float32(out)) return cpu::onednn::conv2d(out, x, weight, bias, window);
+    }
+    Reference::conv2d(out, x, weight, bias, window);
   }
   void conv2d_input_grad(In out, In grad, In weight, const Window& window) const override {
-    is_float32(out) ? cpu::onednn::conv2d_input_grad(out, grad, weight, window)
-                    : Reference::conv2d_input_grad(out, grad, weight, window);
+    if (suits_winograd(grad, weight, window)) return cpu::winograd::conv2d_input_grad(out, grad, weight, window);
+    if constexpr (have_onednn) {
+      if (is_float32(out)) return cpu::onednn::conv2d_input_grad(out, grad, weight, window);
+    }
+    Reference::conv2d_input_grad(out, grad, weight, window);
   }
   void conv2d_weight_grad(In out, In grad, In x, const Window& window) const override {
-    is_float32(out) ? cpu::onednn::conv2d_weight_grad(out, grad, x, window)
-                    : Reference::conv2d_weight_grad(out, grad, x, window);
+    if (suits_winograd(grad, out, window)) return cpu::winograd::conv2d_weight_grad(out, grad, x, window);
+    if constexpr (have_onednn) {
+      if (is_float32(out)) return cpu::onednn::conv2d_weight_grad(out, grad, x, window);
+    }
+    Reference::conv2d_weight_grad(out, grad, x, window);
   }
-#endif
 
   void max_pool2d(In out, In places, In x, const Window& window) const override {
     suits_vectors(x, places) ? cpu::max_pool2d(out, places, x, window) : Reference::max_pool2d(out, places, x, window);

@@ -3,55 +3,50 @@
 #include <vector>
 
 #include "engine/cpu/threads.h"
-#include "ops/cpu/lanes.h"
-#include "ops/cpu/tuned.h"
+#include "ops/cpu/tile.h"
 
 namespace shoal::detail::cpu {
 namespace {
 
 using std::int64_t;
 
-// A tile of the output stays in 12 registers while a panel of b, packed into the first-level cache, goes by.
-constexpr int64_t tile_rows = 6, tile_columns = 2 * lane_count, panel_depth = 256;
+constexpr int64_t panel_depth = 256;  // so that a panel stays in the first-level cache
 
-void pack(float* panel, const Matrix& b, int64_t depth, int64_t columns) {
-  if (columns < tile_columns) std::fill_n(panel, depth * tile_columns, 0.0F);
-  if (b.column_stride == 1 && columns == tile_columns) {
-    for (int64_t k = 0; k < depth; ++k)
-      std::memcpy(panel + k * tile_columns, b.first + k * b.row_stride, sizeof(float) * tile_columns);
-    return;
-  }
-  for (int64_t j = 0; j < columns; ++j) {
+// Writes the transpose of eight rows of eight to `to`, whose rows are a panel's.
+void transpose_eight(float* to, const float* from, int64_t stride) {
+  Floats v[lane_count], w[lane_count];
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < lane_count; ++i) v[i] = load(from + i * stride);
+  const auto interleave = [](Floats* out, const Floats* in) {
 #pragma GCC unroll 4
-    for (int64_t k = 0; k < depth; ++k) panel[k * tile_columns + j] = b.first[k * b.row_stride + j * b.column_stride];
+    for (const int i : {0, 1, 4, 5}) {
+      out[i / 4 * 4 + i % 4 * 2] = __builtin_shufflevector(in[i], in[i + 2], 0, 8, 1, 9, 4, 12, 5, 13);
+      out[i / 4 * 4 + i % 4 * 2 + 1] = __builtin_shufflevector(in[i], in[i + 2], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+  };
+  interleave(w, v);
+  interleave(v, w);
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < 4; ++i) {
+    store(to + i * tile_columns, __builtin_shufflevector(v[i], v[i + 4], 0, 1, 2, 3, 8, 9, 10, 11));
+    store(to + (i + 4) * tile_columns, __builtin_shufflevector(v[i], v[i + 4], 4, 5, 6, 7, 12, 13, 14, 15));
   }
 }
 
-// out = start + a panel, where `start` is rows of 16 that lie `start_stride` apart.
-void multiply_tile(float* out, int64_t out_stride, const float* start, int64_t start_stride, const Matrix& a,
-                   int64_t rows, const float* panel, int64_t depth) {
-  Floats sums[tile_rows][2];
-  const float* row[tile_rows];
-#pragma GCC unroll 6
-  for (int64_t i = 0; i < tile_rows; ++i) {
-    const int64_t real = std::min(i, rows - 1);  // spare rows repeat the last
-    row[i] = a.first + real * a.row_stride;
-    sums[i][0] = load(start + real * start_stride);
-    sums[i][1] = load(start + real * start_stride + lane_count);
-  }
-  for (int64_t k = 0, at = 0; k < depth; ++k, at += a.column_stride) {
-    const Floats low = load(panel + k * tile_columns), high = load(panel + k * tile_columns + lane_count);
-#pragma GCC unroll 6
-    for (int64_t i = 0; i < tile_rows; ++i) {
-      sums[i][0] += row[i][at] * low;
-      sums[i][1] += row[i][at] * high;
+void pack(float* panel, const Matrix& b, int64_t depth, int64_t columns) {
+  if (columns < tile_columns) std::fill_n(panel, depth * tile_columns, 0.0F);
+  if (columns >= lane_count && b.column_stride == 1) {
+    for (int64_t k = 0; k < depth; ++k) {
+      for (const int64_t j : {int64_t{0}, columns - lane_count}) store(panel + k * tile_columns + j, load(b.first + k * b.row_stride + j));
     }
-  }
-#pragma GCC unroll 6
-  for (int64_t i = 0; i < tile_rows; ++i) {
-    if (i >= rows) break;
-    store(out + i * out_stride, sums[i][0]);
-    store(out + i * out_stride + lane_count, sums[i][1]);
+  } else if (columns >= lane_count && depth >= lane_count && b.row_stride == 1) {
+    for_vectors(columns, [&](int64_t j) {
+      for_vectors(depth, [&](int64_t k) { transpose_eight(panel + k * tile_columns + j, b.first + j * b.column_stride + k, b.column_stride); });
+    });
+  } else {
+    for (int64_t j = 0; j < columns; ++j) {
+      for (int64_t k = 0; k < depth; ++k) panel[k * tile_columns + j] = b.first[k * b.row_stride + j * b.column_stride];
+    }
   }
 }
 
@@ -186,10 +181,15 @@ void vector_product(const Product& p) {
   if (count < lane_count || p.depth < lane_count || x.column_stride != 1) return small_product(p);
   m.column_stride == 1 ? dot_rows(p.out, m, x.first, count, p.depth) : sum_columns(p.out, m, x.first, count, p.depth);
   if (!p.bias) return;
-  vectorized([out = p.out, bias = p.bias, count, column] {
-    const float only = bias[0];
+  parallel_for(count, 2, [&](int64_t begin, int64_t end) {
+    vectorized([out = p.out, bias = p.bias, begin, end, column] {
+      const float only = bias[0];
+      const auto add = [&](auto term) {
 #pragma omp simd
-    for (int64_t i = 0; i < count; ++i) out[i] += column ? only : bias[i];
+        for (int64_t i = begin; i < end; ++i) out[i] += term(i);
+      };
+      column ? add([&](int64_t) { return only; }) : add([&](int64_t i) { return bias[i]; });
+    });
   });
 }
 

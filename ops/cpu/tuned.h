@@ -33,6 +33,14 @@ void avg_pool2d(const Tensor& out, const Tensor& x, const Window& window);
 // With no places, the gradient of an average.
 void pool2d_grad(const Tensor& out, const Tensor& grad, const Tensor& places, const Window& window);
 
+namespace winograd {
+// Whether it takes this convolution, and saves time on it. `output` may be the output's gradient.
+bool suits(const Tensor& output, const Tensor& weight, const Window& window);
+void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, const Window& window);
+void conv2d_input_grad(const Tensor& out, const Tensor& grad, const Tensor& weight, const Window& window);
+void conv2d_weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, const Window& window);
+}  // namespace winograd
+
 namespace onednn {
 void product(const Product& product, Device device);
 void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, const Window& window);

@@ -1,0 +1,50 @@
+// The innermost loop of our own products: 6 x 16 sums that stay in registers while a packed panel goes by.
+#pragma once
+
+#include <algorithm>
+
+#include "ops/cpu/lanes.h"
+#include "ops/cpu/tuned.h"
+
+namespace shoal::detail::cpu {
+
+constexpr std::int64_t tile_rows = 6, tile_columns = 2 * lane_count;
+
+template <std::int64_t height>
+void multiply_rows(float* out, std::int64_t out_stride, const float* start, std::int64_t start_stride, const Matrix& a,
+                   std::int64_t rows, const float* panel, std::int64_t depth) {
+  Floats sums[height][2];
+  const float* row[height];
+#pragma GCC unroll 6
+  for (std::int64_t i = 0; i < height; ++i) {
+    const std::int64_t real = i + 1 < height ? i : rows - 1;  // a spare row repeats the last
+    row[i] = a.first + real * a.row_stride;
+    sums[i][0] = start ? load(start + real * start_stride) : Floats{};
+    sums[i][1] = start ? load(start + real * start_stride + lane_count) : Floats{};
+  }
+#pragma GCC unroll 2
+  for (std::int64_t k = 0; k < depth; ++k) {
+    const Floats low = load(panel + k * tile_columns), high = load(panel + k * tile_columns + lane_count);
+#pragma GCC unroll 6
+    for (std::int64_t i = 0; i < height; ++i) {
+      sums[i][0] += row[i][k * a.column_stride] * low;
+      sums[i][1] += row[i][k * a.column_stride] * high;
+    }
+  }
+#pragma GCC unroll 6
+  for (std::int64_t i = 0; i < height; ++i) {
+    float* to = out + (i + 1 < height ? i : rows - 1) * out_stride;
+    store(to, sums[i][0]);
+    store(to + lane_count, sums[i][1]);
+  }
+}
+
+// out = start + a panel, for up to 6 rows of a. The panel is `depth` adjacent rows of 16. A null `start` is zeros.
+inline void multiply_tile(float* out, std::int64_t out_stride, const float* start, std::int64_t start_stride,
+                          const Matrix& a, std::int64_t rows, const float* panel, std::int64_t depth) {
+  if (rows > 4) return multiply_rows<6>(out, out_stride, start, start_stride, a, rows, panel, depth);
+  if (rows > 2) return multiply_rows<4>(out, out_stride, start, start_stride, a, rows, panel, depth);
+  multiply_rows<2>(out, out_stride, start, start_stride, a, rows, panel, depth);
+}
+
+}  // namespace shoal::detail::cpu

@@ -1,0 +1,220 @@
+// 3 x 3 convolutions by Winograd's F(2 x 2, 3 x 3): a 2 x 2 tile of the output takes 16 multiplications per pair of
+// channels instead of 36. With the input patch d and the filter g, the tile is A'[(G g G') * (B' d B)]A, where * is
+// element-wise; summed over channels, that is 16 matrix products. Its constants are 1 and 1/2, so it is as accurate as
+// the direct sum, though an infinite input gives NaN.
+#include <array>
+
+#include "engine/copy.h"
+#include "ops/cpu/tile.h"
+#include "ops/portable/image.h"
+
+namespace shoal::detail::cpu::winograd {
+namespace {
+
+constexpr int64_t points = 16;
+template <std::size_t n>
+using Line = std::array<Floats, n>;
+
+// B', G and A', then the transposes of the last two for the weight's gradient.
+constexpr auto spread_input = [](Line<4> d) { return Line<4>{d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]}; };
+constexpr auto spread_filter = [](Line<3> g) { return Line<4>{g[0], (g[0] + g[2] + g[1]) / 2, (g[0] + g[2] - g[1]) / 2, g[2]}; };
+constexpr auto fold_output = [](Line<4> m) { return Line<2>{m[0] + m[1] + m[2], m[1] - m[2] - m[3]}; };
+constexpr auto spread_output = [](Line<2> y) { return Line<4>{y[0], y[0] + y[1], y[0] - y[1], -y[1]}; };
+constexpr auto fold_filter = [](Line<4> u) { return Line<3>{u[0] + (u[1] + u[2]) / 2, (u[1] - u[2]) / 2, (u[1] + u[2]) / 2 + u[3]}; };
+
+// Applies `map` along both sides of the square that get(i, j) gives, and calls put(i, j, value) on the result.
+template <std::size_t from, std::size_t to, class Map, class Get, class Put>
+void transform(Map map, Get get, Put put) {
+  std::array<Line<from>, to> half;
+#pragma GCC unroll 4
+  for (std::size_t j = 0; j < from; ++j) {
+    Line<from> column;
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < from; ++i) column[i] = get(i, j);
+    const Line<to> mapped = map(column);
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < to; ++i) half[i][j] = mapped[i];
+  }
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < to; ++i) {
+    const Line<to> mapped = map(half[i]);
+#pragma GCC unroll 4
+    for (std::size_t j = 0; j < to; ++j) put(i, j, mapped[j]);
+  }
+}
+
+// An image, cut into the tiles of an output.
+struct Tiled {
+  Tiled(const Tensor& tensor, const Tensor& output, int64_t pad_y, int64_t pad_x)
+      : image(tensor), first(data<float>(tensor)), down((output.size(2) + 1) / 2), across((output.size(3) + 1) / 2),
+        count(output.size(0) * down * across), top(-pad_y), left(-pad_x) {}
+
+  // Where each pixel of a tile's square starts; `outside` for those beyond the image.
+  template <std::size_t side>
+  std::array<float*, side * side> pixels(int64_t tile, float* outside) const {
+    const int64_t line = tile / across, n = line / down;
+    std::array<float*, side * side> found;
+    for (std::size_t i = 0; i < side * side; ++i) {
+      const int64_t y = top + 2 * (line - n * down) + int64_t(i / side), x = left + 2 * (tile - line * across) + int64_t(i % side);
+      found[i] = y >= 0 && y < image.height && x >= 0 && x < image.width ? first + image.at(n, y, x, 0) : outside;
+    }
+    return found;
+  }
+
+  Image image;
+  float* first;
+  int64_t down, across, count, top, left;
+};
+
+// Rows that lie a power of two apart would all fall into the same few cache lines.
+int64_t padded(int64_t floats) { return floats + 16; }
+
+// Writes the transformed patches of `count` tiles as [point][tile][channel], with the points `stride` apart.
+void spread_patches(float* to, int64_t stride, const Tiled& input, int64_t first, int64_t count, float* zeros) {
+  const int64_t channels = input.image.channels;
+  for (int64_t tile = 0; tile < count; ++tile) {
+    const auto pixels = input.pixels<4>(first + tile, zeros);
+    for (int64_t c = 0; c < channels; c += lane_count) {
+      transform<4, 4>(spread_input, [&](auto i, auto j) { return load(pixels[i * 4 + j] + c); },
+                      [&](auto i, auto j, Floats value) { store(to + (i * 4 + j) * stride + tile * channels + c, value); });
+    }
+  }
+}
+
+// The filters as panels: [16 outputs][point][input][16]. `reversed` turns them round, for the input's gradient.
+Tensor spread_filters(const Tensor& weight, bool reversed) {
+  const int64_t outputs = weight.size(reversed ? 1 : 0), inputs = weight.size(reversed ? 0 : 1);
+  const int64_t output_stride = reversed ? 9 : inputs * 9, input_stride = reversed ? outputs * 9 : 9;
+  Tensor panels = empty({outputs * points * inputs}, weight);
+  parallel_for(outputs / tile_columns, inputs * 256, [&](int64_t begin, int64_t end) {
+    vectorized([&, from = data<float>(weight), to = data<float>(panels)] {
+      for (int64_t i = begin * inputs * 2; i < end * inputs * 2; ++i) {
+        const int64_t panel = i / 2 / inputs, c = i / 2 % inputs, half = i % 2 * lane_count;
+        const float* filter = from + (panel * tile_columns + half) * output_stride + c * input_stride;
+        const auto tap = [&](auto y, auto x) {
+          const float* at = filter + (reversed ? 8 - y * 3 - x : y * 3 + x);
+          const int64_t s = output_stride;
+          return Floats{at[0], at[s], at[2 * s], at[3 * s], at[4 * s], at[5 * s], at[6 * s], at[7 * s]};
+        };
+        transform<3, 4>(spread_filter, tap, [&](auto y, auto x, Floats value) {
+          store(to + ((panel * points + y * 4 + x) * inputs + c) * tile_columns + half, value);
+        });
+      }
+    });
+  });
+  return panels;
+}
+
+void convolve(const Tensor& out, const Tensor& x, const Tensor& panels, const float* bias, int64_t pad_y, int64_t pad_x) {
+  constexpr int64_t block = 4 * tile_rows, area = tile_rows * tile_columns;  // a block of tiles stays in the cache
+  const Tiled input(x, out, pad_y, pad_x), output(out, out, 0, 0);
+  const int64_t inputs = x.size(1), outputs = out.size(1), stride = padded(block * inputs);
+  parallel_for(ceil_div(output.count, tile_rows), inputs * outputs * tile_rows, [&](int64_t begin, int64_t end) {
+    const Tensor patches = empty({points * stride}, x), spare = filled({inputs + outputs}, 0, x.dtype(), x.device());
+    vectorized([&, v = data<float>(patches), zeros = data<float>(spare), u = data<float>(panels)] {
+      const int64_t last = std::min(end * tile_rows, output.count);
+      for (int64_t first = begin * tile_rows; first < last; first += block) {
+        const int64_t count = std::min(block, last - first);
+        spread_patches(v, stride, input, first, count, zeros);
+        std::array<float*, 4> pixels[block];
+        for (int64_t tile = 0; tile < count; ++tile) pixels[tile] = output.pixels<2>(first + tile, zeros + inputs);
+        for (int64_t k = 0; k < outputs; k += tile_columns) {
+          for (int64_t top = 0; top < count; top += tile_rows) {
+            const int64_t rows = std::min(tile_rows, count - top);
+            alignas(64) float m[points * area];
+            for (int64_t p = 0; p < points; ++p) {
+              multiply_tile(m + p * area, tile_columns, nullptr, 0, {v + p * stride + top * inputs, 0, inputs, 1}, rows,
+                            u + (k * points + p * tile_columns) * inputs, inputs);
+            }
+            for (int64_t at = 0; at < rows * tile_columns; at += lane_count) {
+              const int64_t c = k + at % tile_columns;
+              const Floats shift = bias ? load(bias + c) : Floats{};
+              transform<4, 2>(fold_output, [&](auto i, auto j) { return load(m + (i * 4 + j) * area + at); },
+                              [&](auto i, auto j, Floats value) { store(pixels[top + at / tile_columns][i * 2 + j] + c, value + shift); });
+            }
+          }
+        }
+      }
+    });
+  });
+}
+
+// Writes to `sums`, laid out as the filters' panels, the products of the patches and the output's gradient over tiles [begin, end).
+void sum_over_tiles(float* sums, const Tiled& input, const Tiled& grad, int64_t begin, int64_t end, const Tensor& like) {
+  constexpr int64_t block = 48;
+  const int64_t inputs = input.image.channels, outputs = grad.image.channels;
+  const int64_t stride = padded(block * inputs), panel_stride = padded(block * tile_columns);
+  const Tensor patches = empty({points * (stride + panel_stride)}, like);
+  const Tensor spare = filled({std::max(inputs, outputs)}, 0, like.dtype(), like.device());
+  vectorized([&, v = data<float>(patches), zeros = data<float>(spare)] {
+    float* panels = v + points * stride;
+    for (int64_t first = begin; first < end; first += block) {
+      const int64_t count = std::min(block, end - first);
+      spread_patches(v, stride, input, first, count, zeros);
+      std::array<float*, 4> pixels[block];
+      for (int64_t tile = 0; tile < count; ++tile) pixels[tile] = grad.pixels<2>(first + tile, zeros);
+      for (int64_t k = 0; k < outputs; k += tile_columns) {
+        for (int64_t at = 0; at < count * tile_columns; at += lane_count) {
+          transform<2, 4>(spread_output, [&](auto i, auto j) { return load(pixels[at / tile_columns][i * 2 + j] + k + at % tile_columns); },
+                          [&](auto i, auto j, Floats value) { store(panels + (i * 4 + j) * panel_stride + at, value); });
+        }
+        for (int64_t p = 0; p < points; ++p) {
+          for (int64_t c = 0; c < inputs; c += tile_rows) {
+            float* to = sums + (k * points + p * tile_columns) * inputs + c * tile_columns;
+            multiply_tile(to, tile_columns, first == begin ? nullptr : to, tile_columns, {v + p * stride + c, 0, 1, inputs},
+                          std::min(tile_rows, inputs - c), panels + p * panel_stride, count);
+          }
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+
+bool suits(const Tensor& output, const Tensor& weight, const Window& w) {
+  const bool plain = w.height == 3 && w.width == 3 && w.stride_y * w.stride_x * w.dilation_y * w.dilation_x * w.groups == 1;
+  // With few tiles, transforming the filters costs more than it saves.
+  const int64_t tiles = output.size(0) * (output.size(2) / 2) * (output.size(3) / 2);
+  return plain && w.pad_y <= 2 && w.pad_x <= 2 && weight.size(0) % tile_columns == 0 && weight.size(1) % tile_columns == 0 && tiles >= 64;
+}
+
+void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, const Window& window) {
+  convolve(out, x, spread_filters(weight, false), data<float>(bias), window.pad_y, window.pad_x);
+}
+
+void conv2d_input_grad(const Tensor& out, const Tensor& grad, const Tensor& weight, const Window& window) {
+  convolve(out, grad, spread_filters(weight, true), nullptr, 2 - window.pad_y, 2 - window.pad_x);
+}
+
+void conv2d_weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, const Window& window) {
+  const Tiled input(x, grad, window.pad_y, window.pad_x), output(grad, grad, 0, 0);
+  const int64_t inputs = x.size(1), outputs = grad.size(1), size = outputs * points * inputs;
+  const int64_t parts = std::min<int64_t>(thread_budget(), output.count / 32);
+  const Tensor sums = empty({parts, size}, x);
+  float* const first = data<float>(sums);
+  parallel_for(parts, size * 8, [&](int64_t begin, int64_t end) {
+    for (int64_t part = begin; part < end; ++part) {
+      sum_over_tiles(first + part * size, input, output, output.count * part / parts, output.count * (part + 1) / parts, x);
+    }
+  });
+  parallel_for(outputs / tile_columns, inputs * 256, [&](int64_t begin, int64_t end) {
+    vectorized([&, to = data<float>(out)] {
+      for (int64_t i = begin * inputs * 2; i < end * inputs * 2; ++i) {
+        const int64_t panel = i / 2 / inputs, c = i / 2 % inputs, half = i % 2 * lane_count;
+        const auto total = [&](auto row, auto column) {
+          const float* at = first + ((panel * points + row * 4 + column) * inputs + c) * tile_columns + half;
+          Floats sum = load(at);
+          for (int64_t part = 1; part < parts; ++part) sum += load(at + part * size);
+          return sum;
+        };
+        float* filter = to + ((panel * tile_columns + half) * inputs + c) * 9;
+        transform<4, 3>(fold_filter, total, [&](auto row, auto column, Floats value) {
+          for (int64_t lane = 0; lane < lane_count; ++lane) filter[lane * inputs * 9 + row * 3 + column] = value[lane];
+        });
+      }
+    });
+  });
+}
+
+}  // namespace shoal::detail::cpu::winograd
