@@ -3,11 +3,10 @@
 #include <fmt/core.h>
 #include <shoal.h>
 
-
 #include "bench/timing.h"
+#include "engine/cpu/lanes.h"
 #include "engine/cpu/threads.h"
 #include "engine/tensor_impl.h"
-#include "ops/cpu/lanes.h"
 #include "ops/cpu/tuned.h"
 
 using namespace shoal;
@@ -19,9 +18,12 @@ enum class Passes { forward, without_input, all };
 std::vector<std::function<void()>> calls;
 
 void add_product(const Tensor& a, const Tensor& b) {
-  const auto matrix = [](const Tensor& x) { return cpu::Matrix{detail::data<float>(x), 0, strides(x)[0], strides(x)[1]}; };
+  const auto matrix = [](const Tensor& x) {
+    return cpu::Matrix{detail::data<float>(x), 0, strides(x)[0], strides(x)[1]};
+  };
   calls.emplace_back([=, out = zeros({a.size(0), b.size(1)})] {
-    cpu::onednn::product({detail::data<float>(out), matrix(a), matrix(b), nullptr, 1, a.size(0), b.size(1), a.size(1)}, "cpu");
+    cpu::onednn::product({detail::data<float>(out), matrix(a), matrix(b), nullptr, 1, a.size(0), b.size(1), a.size(1)},
+                         "cpu");
   });
 }
 

@@ -1,6 +1,5 @@
 #include "ops/create.h"
 
-#include <numeric>
 #include <utility>
 
 #include "ops/op.h"
@@ -76,12 +75,14 @@ Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOp
 
 Tensor randperm(std::int64_t n, TensorOptions options) {
   require(n >= 0, "randperm: n is {}, but must not be negative.", n);
-  const Generator generator = thread_state().generator.take(count_elements({n}));
-  std::vector<std::int64_t> order(static_cast<std::size_t>(n));
-  std::iota(order.begin(), order.end(), 0);
-  for (std::size_t i = 1; i < order.size(); ++i) {
-    const RandomBlock block = philox(generator.key, generator.offset + i);
-    std::swap(order[i], order[(std::uint64_t{block.a} << 32 | block.b) % (i + 1)]);
+  // A shuffle is sequential, so the host does it for every device.
+  std::vector<std::int64_t> order(static_cast<std::size_t>(count_elements({n})));
+  const Tensor points = rand({n}, {.dtype = DType::float64, .device = "cpu"});
+  const auto* point = data<double>(points);
+  for (std::int64_t i = 0; i < n; ++i) {
+    const auto other = static_cast<std::int64_t>(point[i] * static_cast<double>(i + 1));
+    order[i] = order[other];
+    order[other] = i;
   }
   return tensor(order, {n}, options);
 }

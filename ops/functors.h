@@ -92,6 +92,10 @@ struct Square : FromInput {
   SHOAL_SCALAR T value(T x) const { return x * x; }
   SHOAL_SCALAR T gradient(T grad, T x) const { return grad * 2 * x; }
 };
+struct Cube : FromInput {
+  SHOAL_SCALAR T value(T x) const { return x * x * x; }
+  SHOAL_SCALAR T gradient(T grad, T x) const { return grad * 3 * x * x; }
+};
 struct Pow : FromInput {
   double exponent;
   SHOAL_SCALAR T value(T x) const { return std::pow(x, T(exponent)); }
@@ -159,7 +163,8 @@ struct LogisticLoss {
 
 #undef SHOAL_SCALAR
 #define SHOAL_FUNCTOR(name, Functor) Functor,
-using Unary = std::variant<SHOAL_UNARY_OPS(SHOAL_FUNCTOR) Abs, Relu, LeakyRelu, Gelu, TanhGelu, Square, Pow, Clamp>;
+using Unary = std::variant<SHOAL_UNARY_OPS(SHOAL_FUNCTOR) Abs, Relu, LeakyRelu, Gelu, TanhGelu, Square, Cube,
+                           Pow, Clamp>;
 #undef SHOAL_FUNCTOR
 // clang-format on
 using Binary = std::variant<Add, Subtract, Multiply, Maximum, Minimum, Divide, SquaredError, SmoothL1, LogisticLoss>;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "ops/create.h"
-#include "ops/math.h"
 #include "ops/op.h"
 
 namespace shoal {
@@ -19,7 +17,7 @@ Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const
              "the indices are {}, but must be int64. Convert them with to(DType::int64).", indices.dtype());
   const Extent extent = extent_around(x.shape(), dim);
   const Tensor list = as_contiguous(indices);
-  if (message) op->check_indices(list, extent.length, extent.length == 0 ? INT64_MIN : 0, message);
+  op->check_indices(list, extent.length, extent.length == 0 ? INT64_MIN : 0, message);
   const Tensor out = empty(shape, x);
   op->pick(out, as_contiguous(x), list, extent, each);
   return op.record(out, {x}, [list = saved_for(x, list), source = x.shape(), extent, each](const Tensor& grad) {
@@ -125,7 +123,10 @@ Tensor pad(const Tensor& x, const Shape& before_after, double value) {
 Tensor flip(const Tensor& x, int dim) {
   const Op op("flip", x);
   const int d = op.dim(dim, x);
-  return pick(op, x, d, (x.size(d) - 1) - arange(x.size(d), {.device = x.device()}), x.shape(), false, nullptr);
+  const Tensor out = empty_like(x);
+  const std::int64_t step = strides(x)[d];  // no tensor that outlives this call has a negative one
+  copy_into(out, view(x, x.shape(), with_size(strides(x), d, -step), (x.size(d) - 1) * step));
+  return op.record(out, {x}, [d](const Tensor& grad) { return Gradients{flip(grad, d)}; });
 }
 
 Tensor index_select(const Tensor& x, int dim, const Tensor& indices) {

@@ -46,6 +46,7 @@ Tensor gelu(const Tensor& x, Gelu form) {
 
 Tensor pow(const Tensor& x, double exponent) {
   if (exponent == 2) return unary("pow", functor::Square{}, x);
+  if (exponent == 3) return unary("pow", functor::Cube{}, x);
   if (exponent == 0.5) return unary("pow", functor::Sqrt{}, x);
   return unary("pow", functor::Pow{{}, exponent}, x);
 }

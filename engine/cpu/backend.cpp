@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "engine/cpu/lanes.h"
 #include "engine/cpu/map.h"
 #include "engine/tensor_impl.h"
 
@@ -18,6 +19,35 @@ void copy_bytes(void* to, const void* from, std::size_t bytes) {
     std::memcpy(static_cast<std::byte*>(to) + first, static_cast<const std::byte*>(from) + first,
                 std::min(static_cast<std::size_t>(end) * 64, bytes) - first);
   });
+}
+
+// A float32 copy that turns matrices round, as between NHWC and NCHW, goes eight by eight. False if it is not one.
+bool copy_transposed(const StridedLoops& loops) {
+  const auto &to = loops.strides[0], &from = loops.strides[1];
+  if (loops.rank < 2 || loops.rank > 3 || to[0] != 4 || from[1] != 4) return false;
+  const std::int64_t columns = loops.sizes[0], rows = loops.sizes[1];
+  if (std::min(rows, columns) < cpu::lane_count) return false;
+  const std::int64_t bands = std::max<std::int64_t>(rows / 32, 1);  // the last takes the rest
+  parallel_for(
+      loops.numel / (rows * columns) * bands, rows / bands * columns, [&](std::int64_t begin, std::int64_t end) {
+        vectorized([&, to_stride = to[1] / 4, from_stride = from[0] / 4] {
+          for (std::int64_t i = begin; i < end; ++i) {
+            const std::int64_t matrix = i / bands, top = i % bands * 32,
+                               height = i % bands + 1 == bands ? rows - top : 32;
+            auto* target =
+                reinterpret_cast<float*>(loops.first[0] + (matrix == 0 ? 0 : matrix * to[2])) + top * to_stride;
+            const auto* source =
+                reinterpret_cast<const float*>(loops.first[1] + (matrix == 0 ? 0 : matrix * from[2])) + top;
+            cpu::for_vectors(columns, [&](std::int64_t column) {
+              cpu::for_vectors(height, [&](std::int64_t row) {
+                cpu::transpose_eight(target + row * to_stride + column, to_stride, source + column * from_stride + row,
+                                     from_stride);
+              });
+            });
+          }
+        });
+      });
+  return true;
 }
 
 class CpuBackend final : public Backend {
@@ -40,6 +70,8 @@ class CpuBackend final : public Backend {
   void transfer(const Tensor& to, const Tensor& from) override { upload(to, data(from)); }
 
   void copy(const Tensor& to, const Tensor& from) override {
+    const bool floats = to.dtype() == DType::float32 && from.dtype() == DType::float32;
+    if (floats && copy_transposed(StridedLoops({&to, &from}))) return;
     dispatch(to.dtype(), [&]<class To>(To) {
       dispatch(from.dtype(), [&]<class From>(From) {
         map_on_cpu<To, From>([](From value) { return convert<To>(value); }, 1, to, from);

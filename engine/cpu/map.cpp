@@ -14,6 +14,11 @@ constexpr std::int64_t piece_size = 8192;  // of a long row. Fixed, so that the 
 template <std::size_t width>
 void move_elements(std::byte* to, std::int64_t to_stride, const std::byte* from, std::int64_t from_stride,
                    std::int64_t count) {
+  if (from_stride == 0 && to_stride == width) {
+    std::array<std::byte, 32> pattern;
+    for (std::size_t at = 0; at < pattern.size(); at += width) std::memcpy(&pattern[at], from, width);
+    for (; count >= std::int64_t{32 / width}; count -= 32 / width, to += 32) std::memcpy(to, pattern.data(), 32);
+  }
 #pragma GCC unroll 4
   for (std::int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_stride, from + i * from_stride, width);
 }

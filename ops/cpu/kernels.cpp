@@ -1,7 +1,7 @@
 // The CPU's table of kernels: the portable ones, but for those that are tuned.
 #include "engine/backend.h"
+#include "engine/cpu/lanes.h"
 #include "engine/require.h"
-#include "ops/cpu/lanes.h"
 #include "ops/cpu/tuned.h"
 #include "ops/portable/portable.h"
 

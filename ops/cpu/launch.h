@@ -65,18 +65,17 @@ struct Row {
   // Combines load(i) for every i below `count`, in an order that depends on the count alone.
   template <class T, class Load, class Combine>
   T reduce(std::int64_t count, T identity, Load load, Combine combine) const {
-    constexpr std::int64_t width = 16;
+    constexpr std::int64_t width = 8;  // few enough to stay in registers
     T result = identity;
     std::int64_t i = 0;
-    if (count >= width) {
+    if (count >= 2 * width) {
       T lanes[width];
-      std::fill_n(lanes, width, identity);
-      for (; i + width <= count; i += width)
-        each(width, [&](std::int64_t k) { lanes[k] = combine(lanes[k], load(i + k)); });
-      for (std::int64_t half = width / 2; half > 0; half /= 2) {
-        for (std::int64_t k = 0; k < half; ++k) lanes[k] = combine(lanes[k], lanes[k + half]);
+      each(width, [&](std::int64_t k) { lanes[k] = identity; });
+      for (; i + 2 * width <= count; i += 2 * width) {
+        each(width, [&](std::int64_t k) { lanes[k] = combine(lanes[k], combine(load(i + k), load(i + width + k))); });
       }
-      result = lanes[0];
+      const auto pair = [&](int k) { return combine(lanes[k], lanes[k + 4]); };
+      result = combine(combine(pair(0), pair(2)), combine(pair(1), pair(3)));
     }
     for (; i < count; ++i) result = combine(result, load(i));
     return result;
@@ -88,14 +87,11 @@ struct Row {
     T results[max_fold_width];
     std::fill_n(results, width, identity);
     std::int64_t i = 0;
-    for (; i + 4 <= count; i += 4) {
-      each(width, [&](std::int64_t k) {
-        const T four = combine(combine(load(i, k), load(i + 1, k)), combine(load(i + 2, k), load(i + 3, k)));
-        results[k] = combine(results[k], four);
-      });
+    for (; i + 2 <= count; i += 2) {
+      each(width, [&](std::int64_t k) { results[k] = combine(results[k], combine(load(i, k), load(i + 1, k))); });
     }
-    for (; i < count; ++i) each(width, [&](std::int64_t k) { results[k] = combine(results[k], load(i, k)); });
-    each(width, [&](std::int64_t k) { store(k, results[k]); });
+    for (std::int64_t k = 0; k < width && i < count; ++k) results[k] = combine(results[k], load(i, k));
+    for (std::int64_t k = 0; k < width; ++k) store(k, results[k]);
   }
 };
 

@@ -1,5 +1,5 @@
 // Pooling, eight channels at a time. oneDNN's maximum drops NaN, and in version 2 is twenty times slower.
-#include "ops/cpu/lanes.h"
+#include "engine/cpu/lanes.h"
 #include "ops/cpu/tuned.h"
 #include "ops/portable/image.h"
 

@@ -12,36 +12,18 @@ using std::int64_t;
 
 constexpr int64_t panel_depth = 256;  // so that a panel stays in the first-level cache
 
-// Writes the transpose of eight rows of eight to `to`, whose rows are a panel's.
-void transpose_eight(float* to, const float* from, int64_t stride) {
-  Floats v[lane_count], w[lane_count];
-#pragma GCC unroll 8
-  for (int64_t i = 0; i < lane_count; ++i) v[i] = load(from + i * stride);
-  const auto interleave = [](Floats* out, const Floats* in) {
-#pragma GCC unroll 4
-    for (const int i : {0, 1, 4, 5}) {
-      out[i / 4 * 4 + i % 4 * 2] = __builtin_shufflevector(in[i], in[i + 2], 0, 8, 1, 9, 4, 12, 5, 13);
-      out[i / 4 * 4 + i % 4 * 2 + 1] = __builtin_shufflevector(in[i], in[i + 2], 2, 10, 3, 11, 6, 14, 7, 15);
-    }
-  };
-  interleave(w, v);
-  interleave(v, w);
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < 4; ++i) {
-    store(to + i * tile_columns, __builtin_shufflevector(v[i], v[i + 4], 0, 1, 2, 3, 8, 9, 10, 11));
-    store(to + (i + 4) * tile_columns, __builtin_shufflevector(v[i], v[i + 4], 4, 5, 6, 7, 12, 13, 14, 15));
-  }
-}
-
 void pack(float* panel, const Matrix& b, int64_t depth, int64_t columns) {
   if (columns < tile_columns) std::fill_n(panel, depth * tile_columns, 0.0F);
   if (columns >= lane_count && b.column_stride == 1) {
     for (int64_t k = 0; k < depth; ++k) {
-      for (const int64_t j : {int64_t{0}, columns - lane_count}) store(panel + k * tile_columns + j, load(b.first + k * b.row_stride + j));
+      for (const int64_t j : {int64_t{0}, columns - lane_count})
+        store(panel + k * tile_columns + j, load(b.first + k * b.row_stride + j));
     }
   } else if (columns >= lane_count && depth >= lane_count && b.row_stride == 1) {
     for_vectors(columns, [&](int64_t j) {
-      for_vectors(depth, [&](int64_t k) { transpose_eight(panel + k * tile_columns + j, b.first + j * b.column_stride + k, b.column_stride); });
+      for_vectors(depth, [&](int64_t k) {
+        transpose_eight(panel + k * tile_columns + j, tile_columns, b.first + j * b.column_stride + k, b.column_stride);
+      });
     });
   } else {
     for (int64_t j = 0; j < columns; ++j) {

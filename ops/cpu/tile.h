@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "ops/cpu/lanes.h"
+#include "engine/cpu/lanes.h"
 #include "ops/cpu/tuned.h"
 
 namespace shoal::detail::cpu {

@@ -17,10 +17,14 @@ using Line = std::array<Floats, n>;
 
 // B', G and A', then the transposes of the last two for the weight's gradient.
 constexpr auto spread_input = [](Line<4> d) { return Line<4>{d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]}; };
-constexpr auto spread_filter = [](Line<3> g) { return Line<4>{g[0], (g[0] + g[2] + g[1]) / 2, (g[0] + g[2] - g[1]) / 2, g[2]}; };
+constexpr auto spread_filter = [](Line<3> g) {
+  return Line<4>{g[0], (g[0] + g[2] + g[1]) / 2, (g[0] + g[2] - g[1]) / 2, g[2]};
+};
 constexpr auto fold_output = [](Line<4> m) { return Line<2>{m[0] + m[1] + m[2], m[1] - m[2] - m[3]}; };
 constexpr auto spread_output = [](Line<2> y) { return Line<4>{y[0], y[0] + y[1], y[0] - y[1], -y[1]}; };
-constexpr auto fold_filter = [](Line<4> u) { return Line<3>{u[0] + (u[1] + u[2]) / 2, (u[1] - u[2]) / 2, (u[1] + u[2]) / 2 + u[3]}; };
+constexpr auto fold_filter = [](Line<4> u) {
+  return Line<3>{u[0] + (u[1] + u[2]) / 2, (u[1] - u[2]) / 2, (u[1] + u[2]) / 2 + u[3]};
+};
 
 // Applies `map` along both sides of the square that get(i, j) gives, and calls put(i, j, value) on the result.
 template <std::size_t from, std::size_t to, class Map, class Get, class Put>
@@ -46,8 +50,13 @@ void transform(Map map, Get get, Put put) {
 // An image, cut into the tiles of an output.
 struct Tiled {
   Tiled(const Tensor& tensor, const Tensor& output, int64_t pad_y, int64_t pad_x)
-      : image(tensor), first(data<float>(tensor)), down((output.size(2) + 1) / 2), across((output.size(3) + 1) / 2),
-        count(output.size(0) * down * across), top(-pad_y), left(-pad_x) {}
+      : image(tensor),
+        first(data<float>(tensor)),
+        down((output.size(2) + 1) / 2),
+        across((output.size(3) + 1) / 2),
+        count(output.size(0) * down * across),
+        top(-pad_y),
+        left(-pad_x) {}
 
   // Where each pixel of a tile's square starts; `outside` for those beyond the image.
   template <std::size_t side>
@@ -55,7 +64,8 @@ struct Tiled {
     const int64_t line = tile / across, n = line / down;
     std::array<float*, side * side> found;
     for (std::size_t i = 0; i < side * side; ++i) {
-      const int64_t y = top + 2 * (line - n * down) + int64_t(i / side), x = left + 2 * (tile - line * across) + int64_t(i % side);
+      const int64_t y = top + 2 * (line - n * down) + int64_t(i / side),
+                    x = left + 2 * (tile - line * across) + int64_t(i % side);
       found[i] = y >= 0 && y < image.height && x >= 0 && x < image.width ? first + image.at(n, y, x, 0) : outside;
     }
     return found;
@@ -75,8 +85,9 @@ void spread_patches(float* to, int64_t stride, const Tiled& input, int64_t first
   for (int64_t tile = 0; tile < count; ++tile) {
     const auto pixels = input.pixels<4>(first + tile, zeros);
     for (int64_t c = 0; c < channels; c += lane_count) {
-      transform<4, 4>(spread_input, [&](auto i, auto j) { return load(pixels[i * 4 + j] + c); },
-                      [&](auto i, auto j, Floats value) { store(to + (i * 4 + j) * stride + tile * channels + c, value); });
+      transform<4, 4>(
+          spread_input, [&](auto i, auto j) { return load(pixels[i * 4 + j] + c); },
+          [&](auto i, auto j, Floats value) { store(to + (i * 4 + j) * stride + tile * channels + c, value); });
     }
   }
 }
@@ -105,7 +116,8 @@ Tensor spread_filters(const Tensor& weight, bool reversed) {
   return panels;
 }
 
-void convolve(const Tensor& out, const Tensor& x, const Tensor& panels, const float* bias, int64_t pad_y, int64_t pad_x) {
+void convolve(const Tensor& out, const Tensor& x, const Tensor& panels, const float* bias, int64_t pad_y,
+              int64_t pad_x) {
   constexpr int64_t block = 4 * tile_rows, area = tile_rows * tile_columns;  // a block of tiles stays in the cache
   const Tiled input(x, out, pad_y, pad_x), output(out, out, 0, 0);
   const int64_t inputs = x.size(1), outputs = out.size(1), stride = padded(block * inputs);
@@ -129,8 +141,11 @@ void convolve(const Tensor& out, const Tensor& x, const Tensor& panels, const fl
             for (int64_t at = 0; at < rows * tile_columns; at += lane_count) {
               const int64_t c = k + at % tile_columns;
               const Floats shift = bias ? load(bias + c) : Floats{};
-              transform<4, 2>(fold_output, [&](auto i, auto j) { return load(m + (i * 4 + j) * area + at); },
-                              [&](auto i, auto j, Floats value) { store(pixels[top + at / tile_columns][i * 2 + j] + c, value + shift); });
+              transform<4, 2>(
+                  fold_output, [&](auto i, auto j) { return load(m + (i * 4 + j) * area + at); },
+                  [&](auto i, auto j, Floats value) {
+                    store(pixels[top + at / tile_columns][i * 2 + j] + c, value + shift);
+                  });
             }
           }
         }
@@ -139,8 +154,10 @@ void convolve(const Tensor& out, const Tensor& x, const Tensor& panels, const fl
   });
 }
 
-// Writes to `sums`, laid out as the filters' panels, the products of the patches and the output's gradient over tiles [begin, end).
-void sum_over_tiles(float* sums, const Tiled& input, const Tiled& grad, int64_t begin, int64_t end, const Tensor& like) {
+// Writes to `sums`, laid out as the filters' panels, the products of the patches and the output's gradient over tiles
+// [begin, end).
+void sum_over_tiles(float* sums, const Tiled& input, const Tiled& grad, int64_t begin, int64_t end,
+                    const Tensor& like) {
   constexpr int64_t block = 48;
   const int64_t inputs = input.image.channels, outputs = grad.image.channels;
   const int64_t stride = padded(block * inputs), panel_stride = padded(block * tile_columns);
@@ -155,14 +172,17 @@ void sum_over_tiles(float* sums, const Tiled& input, const Tiled& grad, int64_t 
       for (int64_t tile = 0; tile < count; ++tile) pixels[tile] = grad.pixels<2>(first + tile, zeros);
       for (int64_t k = 0; k < outputs; k += tile_columns) {
         for (int64_t at = 0; at < count * tile_columns; at += lane_count) {
-          transform<2, 4>(spread_output, [&](auto i, auto j) { return load(pixels[at / tile_columns][i * 2 + j] + k + at % tile_columns); },
-                          [&](auto i, auto j, Floats value) { store(panels + (i * 4 + j) * panel_stride + at, value); });
+          transform<2, 4>(
+              spread_output,
+              [&](auto i, auto j) { return load(pixels[at / tile_columns][i * 2 + j] + k + at % tile_columns); },
+              [&](auto i, auto j, Floats value) { store(panels + (i * 4 + j) * panel_stride + at, value); });
         }
         for (int64_t p = 0; p < points; ++p) {
           for (int64_t c = 0; c < inputs; c += tile_rows) {
             float* to = sums + (k * points + p * tile_columns) * inputs + c * tile_columns;
-            multiply_tile(to, tile_columns, first == begin ? nullptr : to, tile_columns, {v + p * stride + c, 0, 1, inputs},
-                          std::min(tile_rows, inputs - c), panels + p * panel_stride, count);
+            multiply_tile(to, tile_columns, first == begin ? nullptr : to, tile_columns,
+                          {v + p * stride + c, 0, 1, inputs}, std::min(tile_rows, inputs - c),
+                          panels + p * panel_stride, count);
           }
         }
       }
@@ -173,10 +193,12 @@ void sum_over_tiles(float* sums, const Tiled& input, const Tiled& grad, int64_t 
 }  // namespace
 
 bool suits(const Tensor& output, const Tensor& weight, const Window& w) {
-  const bool plain = w.height == 3 && w.width == 3 && w.stride_y * w.stride_x * w.dilation_y * w.dilation_x * w.groups == 1;
+  const bool plain =
+      w.height == 3 && w.width == 3 && w.stride_y * w.stride_x * w.dilation_y * w.dilation_x * w.groups == 1;
   // With few tiles, transforming the filters costs more than it saves.
   const int64_t tiles = output.size(0) * (output.size(2) / 2) * (output.size(3) / 2);
-  return plain && w.pad_y <= 2 && w.pad_x <= 2 && weight.size(0) % tile_columns == 0 && weight.size(1) % tile_columns == 0 && tiles >= 64;
+  return plain && w.pad_y <= 2 && w.pad_x <= 2 && weight.size(0) % tile_columns == 0 &&
+         weight.size(1) % tile_columns == 0 && tiles >= 64;
 }
 
 void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, const Window& window) {
@@ -195,7 +217,8 @@ void conv2d_weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, 
   float* const first = data<float>(sums);
   parallel_for(parts, size * 8, [&](int64_t begin, int64_t end) {
     for (int64_t part = begin; part < end; ++part) {
-      sum_over_tiles(first + part * size, input, output, output.count * part / parts, output.count * (part + 1) / parts, x);
+      sum_over_tiles(first + part * size, input, output, output.count * part / parts, output.count * (part + 1) / parts,
+                     x);
     }
   });
   parallel_for(outputs / tile_columns, inputs * 256, [&](int64_t begin, int64_t end) {

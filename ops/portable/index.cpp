@@ -4,6 +4,10 @@
 namespace shoal::detail::SHOAL_BACKEND {
 namespace {
 
+SHOAL_DEVICE inline bool within(int64_t at, int64_t first, int64_t last) {
+  return std::uint64_t(at) - std::uint64_t(first) < std::uint64_t(last - first);
+}
+
 template <class T>
 void pick_values(In picked, In table, In indices, Extent extent, bool each) {
   const int64_t count = picked.numel() / (extent.outer * extent.inner), inner = extent.inner;
@@ -12,22 +16,22 @@ void pick_values(In picked, In table, In indices, Extent extent, bool each) {
   T* to = data<T>(picked);
   if (inner == 1) {
     launch::rows(table.device(), extent.outer, count, [=] SHOAL_DEVICE(int64_t o, launch::Row threads) {
-      threads.each(count, [&](int64_t j) {
-        const int64_t at = index[each ? o * count + j : j];
-        to[o * count + j] = at >= 0 && at < extent.length ? from[o * extent.length + at] : T(0);
-      });
+      const int64_t* own = index + (each ? o * count : 0);
+      const T* line = from + o * extent.length;
+      threads.each(count,
+                   [&](int64_t j) { to[o * count + j] = within(own[j], 0, extent.length) ? line[own[j]] : T(0); });
     });
     return;
   }
   launch::rows(table.device(), extent.outer * count, inner, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
     const T* slab = from + row / count * extent.length * inner;
     const int64_t shared = each ? -1 : index[row % count];
-    if (shared >= 0 && shared < extent.length) {
+    if (within(shared, 0, extent.length)) {
       return threads.each(inner, [&](int64_t i) { to[row * inner + i] = slab[shared * inner + i]; });
     }
     threads.each(inner, [&](int64_t i) {
       const int64_t at = each ? index[row * inner + i] : -1;
-      to[row * inner + i] = at >= 0 && at < extent.length ? slab[at * inner + i] : T(0);
+      to[row * inner + i] = within(at, 0, extent.length) ? slab[at * inner + i] : T(0);
     });
   });
 }
@@ -38,6 +42,17 @@ void add_back(In table, In picked, In indices, Extent extent, bool each) {
   const auto* index = data<int64_t>(indices);
   const T* from = data<T>(picked);
   T* to = data<T>(table);
+  if (inner == 1) {
+    launch::each(table.device(), extent.outer, count + extent.length, [=] SHOAL_DEVICE(int64_t o) {
+      const int64_t* own = index + (each ? o * count : 0);
+      T* line = to + o * extent.length;
+      for (int64_t at = 0; at < extent.length; ++at) line[at] = 0;
+      for (int64_t j = 0; j < count; ++j) {
+        if (within(own[j], 0, extent.length)) line[own[j]] += from[o * count + j];
+      }
+    });
+    return;
+  }
   // A stripe is a range of the table's rows.
   const int64_t stripes = ceil_div(launch::stripes(), extent.outer);
   const int64_t height = ceil_div(extent.length, stripes);
@@ -53,9 +68,9 @@ void add_back(In table, In picked, In indices, Extent extent, bool each) {
                    if (each) {
                      threads.each(inner, [&](int64_t i) {
                        const int64_t at = index[source + i];
-                       if (at >= first && at < last) slab[at * inner + i] += from[source + i];
+                       if (within(at, first, last)) slab[at * inner + i] += from[source + i];
                      });
-                   } else if (const int64_t at = index[j]; at >= first && at < last) {
+                   } else if (const int64_t at = index[j]; within(at, first, last)) {
                      threads.each(inner, [&](int64_t i) { slab[at * inner + i] += from[source + i]; });
                    }
                  }

@@ -30,22 +30,45 @@ SHOAL_DEVICE void shape_pair(T& u, T& v, T a, T b) {
   }
 }
 
-// A block gives four floats or two doubles, which go a quarter or a half of the tensor apart so that stores vectorize.
-template <Distribution distribution, class T>
-void draw(In out, Generator generator, T a, T b) {
-  const int64_t count = out.numel(), blocks = ceil_div(count, 16 / sizeof(T));
+template <class T>
+struct Values {
+  T a, b, c, d;
+};
+
+// Fills `out` with the first two or all four of fill(block)'s values, block after block. A block's
+// values go far apart, and the few that are left over get blocks of their own, so that the main loop vectorizes.
+template <int per_block, class T, class Fill>
+void for_blocks(In out, Generator generator, Fill fill) {
+  const int64_t blocks = out.numel() / per_block, rest = blocks * per_block;
   T* to = data<T>(out);
   launch::each(out.device(), blocks, 32, [=] SHOAL_DEVICE(int64_t i) {
-    const RandomBlock block = philox(generator.key, generator.offset + std::uint64_t(i));
-    const auto store = [&](int64_t part, T u, T v) {
-      shape_pair<distribution>(u, v, a, b);
-      if (i + part * blocks < count) to[i + part * blocks] = u;
-      if (i + (part + 1) * blocks < count) to[i + (part + 1) * blocks] = v;
-    };
-    if (sizeof(T) == 8) return store(0, T(unit(block.a, block.b)), T(unit(block.c, block.d)));
-    store(0, unit(block.a), unit(block.b));
-    store(2, unit(block.c), unit(block.d));
+    const Values<T> values = fill(philox(generator.key, generator.offset + std::uint64_t(i)));
+    to[i] = values.a;
+    to[i + blocks] = values.b;
+    if (per_block == 2) return;
+    to[i + 2 * blocks] = values.c;
+    to[i + 3 * blocks] = values.d;
   });
+  launch::each(out.device(), out.numel() - rest, 32, [=] SHOAL_DEVICE(int64_t i) {
+    to[rest + i] = fill(philox(generator.key, generator.offset + std::uint64_t(blocks + i))).a;
+  });
+}
+
+template <Distribution distribution, class T>
+void draw(In out, Generator generator, T a, T b) {
+  for_blocks<16 / sizeof(T), T>(out, generator, [=] SHOAL_DEVICE(RandomBlock block) {
+    Values<T> values{unit(block.a), unit(block.b), unit(block.c), unit(block.d)};
+    if (sizeof(T) == 8) values = {T(unit(block.a, block.b)), T(unit(block.c, block.d)), 0, 0};
+    shape_pair<distribution>(values.a, values.b, a, b);
+    if (sizeof(T) == 4) shape_pair<distribution>(values.c, values.d, a, b);
+    return values;
+  });
+}
+
+// The high half of the 128-bit product of two words and `range`: evenly spread below `range`, with no division.
+SHOAL_DEVICE inline std::uint64_t below(std::uint64_t range, std::uint64_t high, std::uint64_t low) {
+  const std::uint64_t mask = 0xFFFFFFFF, middle = high * (range & mask) + (low * (range & mask) >> 32);
+  return high * (range >> 32) + (middle >> 32) + ((low * (range >> 32) + (middle & mask)) >> 32);
 }
 
 }  // namespace
@@ -60,10 +83,10 @@ void Portable::random(In out, Generator generator, Distribution distribution, do
 
 void Portable::random_integers(In out, Generator generator, int64_t low, int64_t high) const {
   const std::uint64_t range = std::uint64_t(high) - std::uint64_t(low);
-  auto* to = data<int64_t>(out);
-  launch::each(out.device(), out.numel(), 32, [=] SHOAL_DEVICE(int64_t i) {
-    const RandomBlock block = philox(generator.key, generator.offset + std::uint64_t(i));
-    to[i] = int64_t(std::uint64_t(low) + join_words(block.a, block.b) % range);
+  for_blocks<2, int64_t>(out, generator, [=] SHOAL_DEVICE(RandomBlock block) {
+    const auto first = std::uint64_t(low);
+    return Values<int64_t>{int64_t(first + below(range, block.a, block.b)),
+                           int64_t(first + below(range, block.c, block.d)), 0, 0};
   });
 }
 
@@ -74,7 +97,7 @@ void Portable::multinomial(In out, In weights, Generator generator) const {
   launch::each(out.device(), weights.size(0), choices, [=] SHOAL_DEVICE(int64_t row) {
     double total = 0;
     for (double* weight = sums + row * choices; weight != sums + (row + 1) * choices; ++weight) {
-      total = *weight < 0 ? NAN : total + *weight;
+      total += *weight < 0 ? NAN : *weight;
       *weight = total;
     }
   });

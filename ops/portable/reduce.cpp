@@ -28,34 +28,18 @@ void reduce_values(In out, In x, Extent extent, Total identity, Total divisor) {
       Combine<Functor>{}, [=] SHOAL_DEVICE(int64_t at, Total total) { to[at] = static_cast<T>(total / divisor); });
 }
 
+// The first place that holds the maximum, or NaN. Two plain passes vectorize; one with pairs does not.
 template <class T>
-struct Candidate {
-  T value;
-  int64_t index;
-};
-
-// NaN beats every number, and the first of equals wins.
-struct Better {
-  template <class T>
-  SHOAL_ANYWHERE Candidate<T> operator()(Candidate<T> a, Candidate<T> b) const {
-    if (a.value > b.value) return a;
-    if (b.value > a.value) return b;
-    const bool a_nan = a.value != a.value;
-    const bool b_nan = b.value != b.value;
-    return (a_nan == b_nan ? a.index < b.index : a_nan) ? a : b;
-  }
-};
-
-template <class T>
-void find_largest(In out, In x, Extent extent) {
-  const T* from = data<T>(x);
+void find_largest(In out, In x, In maxima, Extent extent) {
+  const T *from = data<T>(x), *top = data<T>(maxima);
   auto* to = data<int64_t>(out);
   reduce_middle(
-      x.device(), extent, Candidate<T>{lowest<T>(), extent.length},
+      x.device(), extent, extent.length,
       [=] SHOAL_DEVICE(int64_t o, int64_t j, int64_t i) {
-        return Candidate<T>{from[(o * extent.length + j) * extent.inner + i], j};
+        const T value = from[(o * extent.length + j) * extent.inner + i];
+        return (value == top[o * extent.inner + i]) | (value != value) ? j : extent.length;
       },
-      Better{}, [=] SHOAL_DEVICE(int64_t at, Candidate<T> best) { to[at] = best.index; });
+      Combine<functor::Minimum>{}, [=] SHOAL_DEVICE(int64_t at, int64_t place) { to[at] = place; });
 }
 
 }  // namespace
@@ -70,7 +54,9 @@ void Portable::reduce(Reducer reducer, In out, In x, Extent extent, double divis
 }
 
 void Portable::argmax(In out, In x, Extent extent) const {
-  dispatch_wide(x.dtype(), [&]<class T>(T) { find_largest<T>(out, x, extent); });
+  const Tensor maxima = empty(out.shape(), x);
+  reduce(Reducer::max, maxima, x, extent, 1);
+  dispatch_wide(x.dtype(), [&]<class T>(T) { find_largest<T>(out, x, maxima, extent); });
 }
 
 }  // namespace shoal::detail::SHOAL_BACKEND

@@ -188,6 +188,7 @@ TEST_CASE("draws have their distributions") {
   }
   const Tensor dice = randint(1, 7, {6000});
   CHECK((amin(dice).item() == 1 && amax(dice).item() == 6));
+  CHECK(std::abs(mean(randint(-(1LL << 62), 1LL << 62, {4001}) / 0x1p62).item()) < 0.04);
   std::vector<int> order = randperm(100).to_vector<int>(), sorted(100);
   std::iota(sorted.begin(), sorted.end(), 0);
   CHECK(order != sorted);

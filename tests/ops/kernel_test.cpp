@@ -123,6 +123,16 @@ TEST_CASE("convolutions and pools of random geometry agree") {
   CHECK(disagreement([](const std::vector<Tensor>& t) { return max_pool2d(t[0], 17); }, {randn({1, 8, 17, 35})}) == "");
 }
 
+TEST_CASE("3 x 3 convolutions of many channels agree, at odd sizes and every padding") {
+  for (const int count : {1, 3}) {
+    const Threads threads(count);
+    for (const Size2d padding : {Size2d(0), Size2d(1), Size2d(2, 0)}) {
+      CHECK(disagreement([&](const std::vector<Tensor>& t) { return conv2d(t[0], t[1], t[2], {.padding = padding}); },
+                         {randn({3, 16, 11, 14}), randn({32, 16, 3, 3}), randn({32})}) == "");
+    }
+  }
+}
+
 TEST_CASE("ReLU and max-pool keep NaN and minus infinity") {
   CHECK_CLOSE(relu(full({20}, not_a_number)), full({20}, not_a_number));
   const Tensor x = full({1, 9, 2, 4}, -infinity);
