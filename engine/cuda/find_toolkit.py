@@ -2,7 +2,7 @@
 """Prints where nvcc, CUDA's headers and its libraries are, as KEY=PATH lines for meson.build.
 
 The arguments are folders to look in first. Then come $CUDA_HOME, the nvcc on PATH, $CONDA_PREFIX, pip's nvidia
-packages and the system. What is not found gets no line.
+packages and the system. If $CUDA_HOME is set, no nvcc after it is taken. What is not found gets no line.
 """
 
 import os
@@ -27,9 +27,11 @@ def from_environment(variable: str) -> list[Path]:
 
 
 def toolkit_of(nvcc: Path) -> list[Path]:
-    """nvcc may be a link or a wrapper script, so it is asked."""
-    plan = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True, check=False)
-    return [Path(top).resolve() for top in re.findall(r"^#\$ TOP=(.+)$", plan.stderr, re.MULTILINE)]
+    """nvcc may be a link or a wrapper script, so it is asked. Empty if it is too old, or refuses the host's g++."""
+    command = [str(nvcc), "--verbose", "-std=c++20", "-E", "-x", "cu", os.devnull]
+    trial = subprocess.run(command, capture_output=True, text=True, check=False)
+    tops = re.findall(r"^#\$ TOP=(.+)$", trial.stderr, re.MULTILINE)
+    return [*(Path(top).resolve() for top in tops), nvcc.parent.parent] if trial.returncode == 0 else []
 
 
 def first_match(roots: list[Path], patterns: list[str]) -> Path | None:
@@ -41,12 +43,14 @@ def main() -> None:
     wheels = [package for folder in sys.path[1:] for package in sorted(Path(folder).glob("nvidia/*"))]
     others = [*from_environment("CONDA_PREFIX"), *wheels, Path("/usr/local/cuda"), Path("/usr")]
 
-    on_path = shutil.which("nvcc")
-    nvcc = first_match(chosen, ["bin/nvcc"]) or (Path(on_path) if on_path else first_match(others, ["bin/nvcc"]))
-    if nvcc is None:
-        return
-    print(f"nvcc={nvcc}")
-    roots = [*chosen, *toolkit_of(nvcc), nvcc.parent.parent, *others]
+    nvcc = first_match(chosen, ["bin/nvcc"])
+    if nvcc is None and not from_environment("CUDA_HOME"):
+        on_path = shutil.which("nvcc")
+        nvcc = Path(on_path) if on_path else first_match(others, ["bin/nvcc"])
+    toolkit = toolkit_of(nvcc) if nvcc else []
+    if toolkit:
+        print(f"nvcc={nvcc}")
+    roots = [*chosen, *toolkit, *others]
     multiarch = sysconfig.get_config_var("MULTIARCH")
     for name, header in HEADERS.items():
         folders = ["include", "targets/*/include", f"include/{multiarch}"]

@@ -13,7 +13,8 @@ missing = []
 foreach part : ['nvcc', 'cudart', 'cudart_include', 'cublas', 'cublas_include', 'cudnn', 'cudnn_include']
   missing += part in toolkit ? [] : part
 endforeach
-why_not = 'not found: ' + ', '.join(missing) + ' (name their folders in -Dtoolkit_dirs)'
+why_not = 'found no @0@ (-Dtoolkit_dirs names more folders)'.format(
+  'nvcc' in missing ? 'working nvcc of CUDA 12 or later' : ', '.join(missing))
 have_cuda = get_option('cuda').require(missing == [], error_message: why_not).allowed()
 have_nccl = 'nccl' in toolkit and 'nccl_include' in toolkit
 if have_cuda

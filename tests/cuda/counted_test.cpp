@@ -1,6 +1,7 @@
 // What only the stand-in can show of the CUDA layer: its calls counted, and failures injected. Needs four devices.
 #include <doctest/doctest.h>
 
+#include "engine/cuda/gpu.h"
 #include "shoal.h"
 #include "tests/cuda/configured.h"
 
@@ -79,6 +80,22 @@ TEST_CASE("copies go directly between peers, and through the host between others
   CHECK(stand_in::counts().direct_peer_copies == before.direct_peer_copies + 1);
   CHECK(sum(x.to("cuda:2")).item() == 6);
   CHECK(stand_in::counts().staged_peer_copies == before.staged_peer_copies + 1);
+}
+
+TEST_CASE("a copy and its source's later work go on while the destination is busy") {
+  Tensor x = full({3}, 2, {.device = "cuda:0"}), arrived;
+  synchronize("cuda:1");
+  {
+    cudaStream_t busy = static_cast<detail::Gpu&>(detail::backend("cuda:1")).stream().get();
+    const test::Configured stalled({.patience = std::chrono::seconds(1), .stalled = busy});
+    const std::int64_t before = stand_in::counts().direct_peer_copies;
+    ones({3}, {.device = "cuda:1"});
+    arrived = x.to("cuda:1");
+    x += 1;
+    CHECK(sum(x).item() == 9);
+    CHECK(stand_in::counts().direct_peer_copies == before + 1);
+  }
+  CHECK(sum(arrived).item() == 6);
 }
 
 TEST_CASE("a failed call is an Error that names it and the device") {

@@ -4,6 +4,8 @@ descriptor_sources = files('descriptors_test.cpp', '../../ops/cuda/descriptors.c
 simulate = get_option('simulated_cuda').disable_auto_if(not have_cuda).require(
   missing == [] and have_nccl and 'nvtx_include' in toolkit, error_message: 'needs the toolkit, NCCL and NVTX').allowed()
 
+test('find_toolkit', find_program('python3'), args: ['-B', files('find_toolkit_test.py')], suite: 'cpu')
+
 gpu_programs = {}
 if have_cuda or simulate
   gpu_programs += {'backend': executable('test_cuda_backend', 'backend_test.cpp', dependencies: test_deps, kwargs: light)}
@@ -11,6 +13,14 @@ if have_cuda or simulate
     gpu_programs += {name: test_programs[name]}
   endforeach
 endif
+
+# Those that spread work over a list of devices also run on a GPU and a CPU together.
+replica_programs = {}
+foreach name : ['data_parallel', 'groups', 'big_models']
+  replica_programs += name in gpu_programs ? {name: gpu_programs[name]} : {}
+endforeach
+mixed = {'SHOAL_TEST_DEVICES': 'cuda:0,cpu:0'}
+not_ddp = '--source-file-exclude=*distributed_test*,*training_test*'  # unlike devices round differently
 
 if have_cuda
   test('cudnn_descriptors',
@@ -23,6 +33,10 @@ if have_cuda
     foreach name, program : gpu_programs
       test(name + '_on_gpus', program, suite: 'gpu', depends: cuda_plugin, timeout: 300,
         env: {'SHOAL_TEST_DEVICES': get_option('test_gpus'), 'NCCL_CHECK_POINTERS': '1'})
+    endforeach
+    foreach name, program : replica_programs
+      test(name + '_on_gpu_and_cpu', program, args: not_ddp, suite: 'gpu_and_cpu', depends: cuda_plugin, timeout: 300,
+        env: mixed)
     endforeach
   endif
 endif
@@ -68,6 +82,9 @@ foreach count, devices : {'1': 'cuda:0', '2': 'cuda:1,cuda:0', '4': 'cuda:3,cuda
     test(name + '_on_' + count, program, kwargs: simulated,
       env: on_stand_in + {'SHOAL_SIMULATED_DEVICES': count, 'SHOAL_TEST_DEVICES': devices})
   endforeach
+endforeach
+foreach name, program : replica_programs
+  test(name + '_mixed', program, args: not_ddp, env: on_stand_in + mixed, kwargs: simulated)
 endforeach
 test('groups_on_7', test_programs['groups'], kwargs: simulated, env: on_stand_in + {
   'SHOAL_SIMULATED_DEVICES': '7', 'SHOAL_TEST_DEVICES': 'cuda:0,cuda:1,cuda:2,cuda:3,cuda:4,cuda:5,cuda:6'})

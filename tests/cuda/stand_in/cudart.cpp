@@ -210,9 +210,11 @@ cudaError_t cudaMemcpyPeerAsync(void* dst, int dstDevice, const void* src, int s
     if (!machine().owns(dstDevice, dst, count) || !machine().owns(srcDevice, src, count)) {
       return refuse(cudaErrorInvalidValue, name, "a range is not on the device named for it");
     }
-    auto& counts = machine().counts;
-    ++(runtime().peers.contains({srcDevice, dstDevice}) ? counts.direct_peer_copies : counts.staged_peer_copies);
-    machine().enqueue(*queue, {.name = name, .run = [=] { std::memcpy(dst, src, count); }, .crosses_devices = true});
+    const auto copy = [=, direct = runtime().peers.contains({srcDevice, dstDevice})] {
+      std::memcpy(dst, src, count);
+      ++(direct ? machine().counts.direct_peer_copies : machine().counts.staged_peer_copies);
+    };
+    machine().enqueue(*queue, {.name = name, .run = copy, .crosses_devices = true});
     return cudaSuccess;
   });
 }

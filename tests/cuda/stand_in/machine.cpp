@@ -180,6 +180,7 @@ void Machine::drain() {
   catch_page_faults();
   for (bool progress = true; std::exchange(progress, false);) {
     for (const auto& stream : streams_) {
+      if (stream == this->stream(settings.stalled)) continue;
       const auto runnable = [&] {
         return !stream->queue.empty() && (!stream->queue[0].ready || stream->queue[0].ready());
       };

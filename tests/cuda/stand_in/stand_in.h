@@ -27,7 +27,7 @@ struct Counts {
   std::int64_t mallocs = 0;  // of device or pinned memory
   std::int64_t host_waits = 0;
   std::int64_t launches = 0;
-  std::int64_t direct_peer_copies = 0;
+  std::int64_t direct_peer_copies = 0;  // these two once they have run
   std::int64_t staged_peer_copies = 0;
   std::int64_t algorithm_searches = 0;
   std::int64_t unrepeatable_convolutions = 0;
@@ -47,6 +47,7 @@ struct Settings {
   std::chrono::milliseconds patience{60'000};    // a host wait that lasts longer is a deadlock
   bool link_down = false;                        // collectives never finish, and NCCL does not notice
   bool peer_lost = false;                        // collectives never finish, and NCCL reports a remote error
+  cudaStream_t stalled = nullptr;                // runs nothing
   std::string failing_call{};                    // the next call of this runtime function fails
 };
 void configure(const Settings& settings);
