@@ -53,6 +53,7 @@ class Tuned final : public Reference {
     const cpu::Product p{data<float>(out), matrix(a),    matrix(b), data<float>(bias), out.dim() == 3 ? out.size(0) : 1,
                          out.size(-2),     out.size(-1), a.size(-1)};
     if (p.batch == 1 && (p.rows == 1 || p.columns == 1)) return cpu::vector_product(p);
+    if (ours_can_win() && cpu::suits_thin_product(p)) return cpu::thin_product(p, out.device());
     if constexpr (have_onednn) {
       if (p.rows * p.columns > (1 << 21) / p.depth) return cpu::onednn::product(p, out.device());
     }

@@ -12,26 +12,6 @@ using std::int64_t;
 
 constexpr int64_t panel_depth = 256;  // so that a panel stays in the first-level cache
 
-void pack(float* panel, const Matrix& b, int64_t depth, int64_t columns) {
-  if (columns < tile_columns) std::fill_n(panel, depth * tile_columns, 0.0F);
-  if (columns >= lane_count && b.column_stride == 1) {
-    for (int64_t k = 0; k < depth; ++k) {
-      for (const int64_t j : {int64_t{0}, columns - lane_count})
-        store(panel + k * tile_columns + j, load(b.first + k * b.row_stride + j));
-    }
-  } else if (columns >= lane_count && depth >= lane_count && b.row_stride == 1) {
-    for_vectors(columns, [&](int64_t j) {
-      for_vectors(depth, [&](int64_t k) {
-        transpose_eight(panel + k * tile_columns + j, tile_columns, b.first + j * b.column_stride + k, b.column_stride);
-      });
-    });
-  } else {
-    for (int64_t j = 0; j < columns; ++j) {
-      for (int64_t k = 0; k < depth; ++k) panel[k * tile_columns + j] = b.first[k * b.row_stride + j * b.column_stride];
-    }
-  }
-}
-
 // Rows [top, bottom) of 16 columns of one product of the batch.
 void multiply_strip(const Product& p, int64_t batch, int64_t top, int64_t bottom, int64_t left) {
   const int64_t columns = std::min(tile_columns, p.columns - left);

@@ -10,6 +10,28 @@ namespace shoal::detail::cpu {
 
 constexpr std::int64_t tile_rows = 6, tile_columns = 2 * lane_count;
 
+// Copies up to 16 columns of b into a panel, with zeros for the rest.
+inline void pack(float* panel, const Matrix& b, std::int64_t depth, std::int64_t columns) {
+  if (columns < tile_columns) std::fill_n(panel, depth * tile_columns, 0.0F);
+  if (columns >= lane_count && b.column_stride == 1) {
+    for (std::int64_t k = 0; k < depth; ++k) {
+      for (const std::int64_t j : {std::int64_t{0}, columns - lane_count})
+        store(panel + k * tile_columns + j, load(b.first + k * b.row_stride + j));
+    }
+  } else if (columns >= lane_count && depth >= lane_count && b.row_stride == 1) {
+    for_vectors(columns, [&](std::int64_t j) {
+      for_vectors(depth, [&](std::int64_t k) {
+        transpose_eight(panel + k * tile_columns + j, tile_columns, b.first + j * b.column_stride + k, b.column_stride);
+      });
+    });
+  } else {
+    for (std::int64_t j = 0; j < columns; ++j) {
+      for (std::int64_t k = 0; k < depth; ++k)
+        panel[k * tile_columns + j] = b.first[k * b.row_stride + j * b.column_stride];
+    }
+  }
+}
+
 template <std::int64_t height>
 void multiply_rows(float* out, std::int64_t out_stride, const float* start, std::int64_t start_stride, const Matrix& a,
                    std::int64_t rows, const float* panel, std::int64_t depth) {

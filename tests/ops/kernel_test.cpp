@@ -81,6 +81,18 @@ TEST_CASE("products agree in every size class and layout") {
   CHECK(disagreement(product, {randn({9, 20}), randn({5, 20, 33})}) == "");
 }
 
+TEST_CASE("a large layer on a few rows agrees, with ragged edges and strided inputs") {
+  const Threads threads(3);
+  for (const Shape& size : {Shape{19, 523, 515}, Shape{2, 257, 1030}}) {
+    INFO(size);
+    const Tensor x = randn({size[1], size[0]}).transpose(0, 1), weight = randn({size[2], size[1]}) / 8;
+    const Tensor bias = randn({size[2]});
+    CHECK(disagreement(layer, {x.contiguous(), weight, bias}) == "");
+    CHECK(disagreement(layer, {x, weight.transpose(0, 1).contiguous().transpose(0, 1), bias}) == "");
+  }
+  CHECK(disagreement(layer, {randn({515, 7}), randn({523, 7}), randn({523})}) == "");
+}
+
 TEST_CASE("an infinity in a product reaches only its own row") {
   const Tensor x = ones({9, 26});
   x[4][20].fill_(infinity);
