@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -39,7 +38,7 @@ class Unpacker {
   template <class T>
   T read() {
     T value{};
-    if (const std::string_view bytes = take(sizeof value); complete_) std::memcpy(&value, bytes.data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
   std::string_view string(std::uint64_t limit = max_string_bytes) {

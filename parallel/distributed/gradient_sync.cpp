@@ -29,17 +29,17 @@ std::shared_ptr<T> require_wrapper(const std::weak_ptr<T>& part) {
 struct Report {
   std::vector<std::int64_t> rows;  // of each forward call
   std::string contributes;         // by parameter: whether the rank has, or is about to get, a gradient to sum
-  bool compare_weights = false;
+  Reducer::Changes changes;
 
   std::string encode() const {
-    std::string bytes = pack(compare_weights, contributes);
+    std::string bytes = pack(changes.written, changes.suspect, contributes);
     for (const std::int64_t count : rows) bytes += pack(count);
     return bytes;
   }
   static Report decode(const std::string& bytes) {
     Unpacker fields(bytes);
     Report report;
-    report.compare_weights = fields.read<bool>();
+    report.changes = {fields.read<std::uint64_t>(), fields.read<bool>()};
     report.contributes = fields.string();
     while (fields.complete() && !fields.rest().empty()) report.rows.push_back(fields.read<std::int64_t>());
     return report;
@@ -163,14 +163,17 @@ class GradientSync final : public PassObserver {
       own.contributes.push_back(in_graph_[i] || (parameter.partial && parameter.tensor.grad().defined()) ? 1 : 0);
       deferred += parameter.wrapping->no_sync > 0 ? 1 : 0;
     }
-    own.compare_weights = reducer_->time_to_compare();
+    own.changes = reducer_->take_changes();
 
     const std::string call = fmt::format("the start of backward() for {} parameters, {} of them under no_sync{}",
                                          parameters_.size(), deferred, sums ? ", with Reduction::sum" : "");
     std::vector<Report> reports;
     for (const std::string& note : group_.exchange("backward", call, own.encode()))
       reports.push_back(Report::decode(note));
-    if (std::ranges::any_of(reports, &Report::compare_weights)) {
+    const auto doubtful = [&](const Report& report) {
+      return report.changes.suspect || report.changes.written != own.changes.written;
+    };
+    if (std::ranges::any_of(reports, doubtful)) {
       std::vector<std::pair<std::string, Tensor>> weights;
       for (const Tracked& parameter : parameters_) weights.emplace_back(parameter.name, parameter.tensor);
       compare_weights(group_, "backward", weights, false);

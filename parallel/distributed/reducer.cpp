@@ -94,17 +94,19 @@ std::optional<std::size_t> Reducer::index_of(const Node& leaf) const {
   return found->second;
 }
 
-bool Reducer::time_to_compare() {
-  bool unusual = false;
+Reducer::Changes Reducer::take_changes() {
+  Changes changes;
   for (Tracked& parameter : parameters_) {
     const std::uint64_t version = impl(parameter.tensor).storage->version;
     const std::uint64_t change = version - std::exchange(parameter.version, version);
+    changes.written += change != 0 ? 1 : 0;
     if (change == 0 || change == parameter.usual_change) continue;
     // The first pass sees the change that wrapping made, which says nothing about the optimizer's.
     parameter.usual_change = passes_ == 0 ? 0 : change;
-    unusual = true;
+    changes.suspect = true;
   }
-  return ++passes_ % passes_between_comparisons == 0 || unusual;
+  if (++passes_ % passes_between_comparisons == 0) changes.suspect = true;
+  return changes;
 }
 
 void compare_weights(Group& group, const char* operation, std::span<const std::pair<std::string, Tensor>> parameters,

@@ -48,9 +48,12 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   std::span<Tracked> parameters() { return parameters_; }
   std::optional<std::size_t> index_of(const Node& leaf) const;
 
-  // Whether the weights should be compared at this pass: they have been changed by something new, such as
-  // load_state_dict, or it is long since the last time.
-  bool time_to_compare();
+  // What has happened to the weights since the last pass. Call it once for each.
+  struct Changes {
+    std::uint64_t written = 0;  // how many parameters; ranks that differ in this have taken different steps
+    bool suspect = false;       // something new has written to them, such as load_state_dict, or a check is overdue
+  };
+  Changes take_changes();
 
  private:
   void list_parameters();

@@ -222,6 +222,19 @@ TEST_CASE("D6 weights loaded unlike on every rank in the middle of training are 
   });
 }
 
+TEST_CASE("an optimizer step that one rank leaves out is an Error at the next pass") {
+  on_threads(2, [](ProcessGroup& group) {
+    Pair pair(group);
+    optim::SGD optimizer(pair.net.parameters(), {.lr = 0.1});
+    const Data data(group, uneven(group));
+    for (int step = 0; step < 4; ++step) {
+      pair.backward(data);
+      if (step < 3 || group.rank() == 0) optimizer.step();
+    }
+    CHECK_ERROR(pair.backward(data), "differs between rank 0 and rank 1");
+  });
+}
+
 TEST_CASE("D7 gradients accumulate with and without no_sync, and each is summed once") {
   on_every_group([](ProcessGroup& group) {
     Pair pair(group, true, {.bucket_bytes = 300});
