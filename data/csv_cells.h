@@ -162,7 +162,7 @@ inline std::optional<Number> parse_number(std::string_view cell) {
 
 // The line, from 1, on which `part` of `text` starts.
 inline std::ptrdiff_t line_of(std::string_view text, std::string_view part) {
-  return 1 + std::count(text.data(), part.data(), '\n');
+  return 1 + std::ranges::count(text.substr(0, static_cast<std::size_t>(part.data() - text.data())), '\n');
 }
 
 }  // namespace shoal::detail::csv

@@ -41,7 +41,8 @@ Text read_text(const std::string& path) {
   if (!file || std::filesystem::is_directory(path)) throw Error("cannot read " + path + ". Name a file with --text.");
   std::string bytes(std::istreambuf_iterator<char>(file), {});
   if (bytes.find('\0') != std::string::npos) throw Error(path + " is not text in UTF-8. Save it as that.");
-  std::erase(bytes, '\r');
+  if (bytes.find('\n') != std::string::npos) std::erase(bytes, '\r');
+  std::ranges::replace(bytes, '\r', '\n');
   Text text;
   std::map<std::string, std::int64_t> known;
   for (std::size_t at = bytes.starts_with("\uFEFF") ? 3 : 0, end = at; at < bytes.size(); at = end) {

@@ -111,7 +111,7 @@ StateDict parse_safetensors(std::string_view bytes) {
             "this looks like a file from torch.save. Write it with safetensors.torch.save_file instead.");
     fail("this is not a safetensors file: it starts with {}", excerpt(bytes));
   }
-  const auto length = read_number<std::uint64_t>(bytes.data());
+  const auto length = read_number<std::uint64_t>(&bytes.front());
   require(length <= std::min(bytes.size() - 8, longest_header),
           "the header claims {} bytes in a file of {}. The file is cut short or damaged.", length, bytes.size());
   std::vector<Entry> entries = parse_header(bytes.substr(8, length));
