@@ -220,8 +220,11 @@ std::optional<Recording> write_trace_of_rank(Recording part, const std::filesyst
   write_trace(part, file_of(own));
   std::vector<Recording> parts;
   parts.push_back(std::move(part));
-  for (int rank = 0; rank < world_size; ++rank) {
-    if (rank == own || !std::filesystem::exists(file_of(rank))) continue;
+  // Only the last reads the others' parts, or a job of N ranks would stand still for N * N readings.
+  bool last = true;
+  for (int rank = 0; rank < world_size && last; ++rank) last = std::filesystem::exists(file_of(rank));
+  for (int rank = 0; rank < world_size && last; ++rank) {
+    if (rank == own) continue;
     Recording other = read_trace(file_of(rank));
     const bool stale = other.origin + other.duration < program_start.count();  // left by an earlier job
     if (!stale && other.world_size == world_size) parts.push_back(std::move(other));

@@ -14,8 +14,8 @@ void require_trace_format(const std::filesystem::path& path);
 void write_trace(const Recording& recording, const std::filesystem::path& path);
 Recording read_trace(const std::filesystem::path& json_path);
 
-// write_trace for one process of a job. Each leaves its part in PATH.rankN.json and writes to `path` the merge of those
-// that are there; the one that finds them all removes them, and gets the whole back.
+// write_trace for one process of a job. Each leaves its part in PATH.rankN.json and in `path`. The one that finds them
+// all writes their merge to `path` instead, removes them, and gets the whole back.
 std::optional<Recording> write_trace_of_rank(Recording part, const std::filesystem::path& path);
 
 // The files in page/ as one page, in which `page_data_mark` stands for the data.
