@@ -53,9 +53,9 @@ void add_back(In table, In picked, In indices, Extent extent, bool each) {
     });
     return;
   }
-  // A stripe is a range of the table's rows.
-  const int64_t stripes = ceil_div(launch::stripes(), extent.outer);
-  const int64_t height = ceil_div(extent.length, stripes);
+  // A stripe is a range of the table's rows, and never an empty one, which within() cannot take.
+  const int64_t height = ceil_div(extent.length, ceil_div(launch::stripes(), extent.outer));
+  const int64_t stripes = ceil_div(extent.length, height);
   launch::rows(table.device(), extent.outer * stripes, (count + height) * inner,
                [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
                  const int64_t o = row / stripes, first = row % stripes * height,

@@ -204,3 +204,10 @@ TEST_CASE("results hold when OpenMP would grant fewer threads than asked") {
   CHECK(found == std::vector<std::string>(2));
 #endif
 }
+
+TEST_CASE("the gradient of index_select counts each pick once, with more threads than rows") {
+  const Threads threads(8);
+  const Tensor table = ones({3, 2}, {.requires_grad = true});
+  sum(index_select(table, 0, tensor({0, 2, 0}))).backward();
+  CHECK(table.grad().to_vector() == std::vector<float>{2, 2, 0, 0, 1, 1});
+}
