@@ -7,5 +7,7 @@ foreach script : ['data.js', 'timeline.js', 'figures.js', 'report.js']
 endforeach
 
 sources += configure_file(input: 'page/page.cpp.in', output: 'page.cpp', configuration: {'PAGE': page})
-sources += files('collector.cpp', 'files.cpp', 'findings.cpp', 'profile.cpp', 'recording.cpp', 'summary.cpp', 'trace.cpp')
+sources += files(
+  'collector.cpp', 'files.cpp', 'findings.cpp', 'profile.cpp', 'recording.cpp', 'summary.cpp', 'trace.cpp',
+)
 trace_tool_source = files('main.cpp')
