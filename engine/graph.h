@@ -53,9 +53,9 @@ class Node {
   std::vector<Slot> outputs;
   std::vector<std::shared_ptr<Hook>> hooks;
   std::shared_ptr<Watch> watch;  // see watch.h
-  std::uint64_t sequence = 0;  // above that of its inputs, and of the nodes that its task recorded earlier
-  std::uint64_t thread = 0;    // which recorded it
-  int threads = 0;             // that task's share of the CPU threads
+  std::uint64_t sequence = 0;    // above that of its inputs, and of the nodes that its task recorded earlier
+  std::uint64_t thread = 0;      // which recorded it
+  int threads = 0;               // that task's share of the CPU threads
   bool released = false;
 };
 

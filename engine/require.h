@@ -24,7 +24,9 @@ template <class T>
 struct TextFormatter {
   constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
   auto format(const T& value, fmt::format_context& context) const {
-    return fmt::format_to(context.out(), "{}", text(value));
+    auto out = context.out();  // by hand: clang names fmt 9's format_to otherwise than a libfmt built by g++ does
+    for (const char letter : text(value)) *out++ = letter;
+    return out;
   }
 };
 
