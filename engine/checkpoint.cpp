@@ -48,7 +48,16 @@ Tensor Checkpoint::run(const Tensor& input) {
   if (!entries_.empty()) sample_ = sample_of(output);
   state_.checkpoint = nullptr;
   std::erase_if(versions_, [](const auto& entry) { return entry.first.expired(); });
+  for (auto& [weak, version] : versions_) {
+    if (const auto storage = weak.lock()) version = storage->version;
+  }
   return output;
+}
+
+void Checkpoint::use(std::span<const Tensor> inputs) {
+  for (const Tensor& input : inputs) {
+    if (first_run_ && input.defined()) versions_.emplace_back(impl(input).storage, 0);
+  }
 }
 
 std::function<Tensor()> Checkpoint::save(const Tensor& tensor) {
@@ -62,7 +71,6 @@ std::function<Tensor()> Checkpoint::save(const Tensor& tensor) {
   }
   auto holder = std::make_shared<Saved>();
   entries_.push_back({tensor.shape(), tensor.dtype(), tensor.device(), holder});
-  versions_.emplace_back(impl(tensor).storage, impl(tensor).storage->version);
   return [self = shared_from_this(), holder] {
     const std::lock_guard lock(self->mutex_);
     if (!self->replayed_) self->replay();

@@ -18,6 +18,8 @@ class Checkpoint : public std::enable_shared_from_this<Checkpoint> {
 
   // The first run.
   Tensor run(const Tensor& input);
+  // Notes an op's inputs. None of them may change in place between the two runs.
+  void use(std::span<const Tensor> inputs);
   // Takes over a tensor that an op saves, and returns the way to get it back.
   std::function<Tensor()> save(const Tensor& tensor);
 
@@ -41,7 +43,7 @@ class Checkpoint : public std::enable_shared_from_this<Checkpoint> {
   std::vector<Entry> entries_;
   std::vector<std::pair<std::weak_ptr<Storage>, std::uint64_t>> versions_;
   std::vector<Tensor> results_;  // of once()
-  Tensor sample_;  // of the first run's output: the second must match it, or the gradient would be wrong in silence
+  Tensor sample_;                // of the first run's output: a second run that differs here did other work
   bool first_run_ = true;
   std::size_t next_entry_ = 0, next_result_ = 0;
   bool replayed_ = false;

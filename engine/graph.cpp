@@ -28,6 +28,7 @@ Node::~Node() {
 
 Gradients Leaf::backward(Gradients& grads) {
   const std::lock_guard lock(mutex);
+  if (frozen) return {};
   if (grad.defined()) {
     add_into(grad, grads[0]);
     mark_changed(grad);
@@ -91,7 +92,9 @@ bool should_record(std::span<const Tensor> inputs) {
       if (tracked(input) && impl(input).edge.node->as_leaf()) report_role(input, Role::parameter);
     }
   }
-  return std::any_of(inputs.begin(), inputs.end(), tracked) && thread_state().recording;
+  const ThreadState& state = thread_state();
+  if (state.recording && state.checkpoint) state.checkpoint->use(inputs);
+  return state.recording && std::any_of(inputs.begin(), inputs.end(), tracked);
 }
 
 void connect(const std::shared_ptr<Node>& node, std::string name, std::span<const Tensor> inputs,
@@ -129,7 +132,7 @@ Tensor& Tensor::requires_grad_(bool on) {
           "requires_grad_: the tensor is {}, and only floating ones have gradients. "
           "Convert it with to(DType::float32).",
           dtype());
-  detail::leaf_of("requires_grad_", *this);
+  detail::leaf_of("requires_grad_", *this).frozen = !on;
   impl(*this).requires_grad = on;
   return *this;
 }

@@ -67,7 +67,8 @@ class Leaf final : public Node {
 
   std::mutex mutex;  // passes on several threads may share a parameter
   Tensor grad;
-  Shape strides;  // the tensor's, so that an optimizer can walk both as flat arrays
+  bool frozen = false;  // since the graph was recorded
+  Shape strides;        // the tensor's, so that an optimizer can walk both as flat arrays
 };
 
 // The tensor's Leaf, made if need be and brought up to date with its layout; an Error that names `op` if an op made it.

@@ -9,10 +9,10 @@
 #include <span>
 #include <vector>
 
-#include "engine/device.h"
-#include "engine/dtype.h"
-#include "engine/error.h"
-#include "engine/shape.h"
+#include "device.h"
+#include "dtype.h"
+#include "error.h"
+#include "shape.h"
 
 namespace shoal {
 
@@ -31,6 +31,7 @@ struct BackwardOptions {
 // What register_hook returns. Dropping it leaves the hook in place.
 class HookHandle {
  public:
+  // The hook is not called again.
   void remove();
 
  private:
@@ -52,6 +53,7 @@ class Tensor {
   Tensor& operator=(Tensor&&) & noexcept = default;
   ~Tensor() = default;
 
+  // What it is and where. All but defined() are an Error on an undefined tensor.
   bool defined() const { return impl_ != nullptr; }
   const Shape& shape() const&;
   Shape shape() const&&;
@@ -114,6 +116,7 @@ class Tensor {
   // The same data, outside the graph.
   Tensor detach() const;
 
+  // Whether ops on it are recorded. Only a floating leaf can be switched.
   bool requires_grad() const;
   Tensor& requires_grad_(bool on = true);
   // The gradient itself, not a copy; undefined until backward reaches this leaf.

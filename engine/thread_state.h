@@ -26,6 +26,7 @@ struct ThreadState {
   Peers* peers = nullptr;            // with whom BatchNorm joins its statistics
   std::shared_ptr<void> replicas{};  // what a checkpoint's body may refer to, and so must keep alive
   std::shared_ptr<Watch> watch{};    // goes on every node that is recorded
+  bool below_peers = false;          // in a task of a caller that has peers, whom the task cannot reach
 };
 
 ThreadState& thread_state();

@@ -125,7 +125,8 @@ void run_tasks(const std::vector<Device>& devices, Job task, const char* role) {
                       .in_backward = caller.in_backward,
                       .replaying = caller.replaying,
                       .clock = caller.clock,
-                      .replicas = caller.replicas});
+                      .replicas = caller.replicas,
+                      .below_peers = caller.below_peers || caller.peers != nullptr});
   }
   ++caller.generator.forks;
 

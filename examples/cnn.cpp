@@ -125,8 +125,10 @@ int main(int argc, char** argv) {
     const std::vector<Device> devices = chosen.get(2);
     const parallel::ProcessGroup group = parallel::init_process_group();
     if (group.size() > 1) {
-      if (settings.strategy == "dp")
-        throw Error("--strategy dp is for one process. Leave it out, or run without a launcher.");
+      if (settings.strategy == "dp" || app.count("--devices") != 0) {
+        throw Error(
+            "under a launcher each process is one rank with its own device. Leave out --devices and --strategy dp.");
+      }
       return train_rank(settings, group);
     }
     if (settings.strategy == "ddp") return parallel::spawn(devices, [&](auto& own) { train_rank(settings, own); });

@@ -1,10 +1,11 @@
 // Initial values for weights. Each writes in place and records nothing.
 #pragma once
 
-#include "engine/tensor.h"
+#include "../engine/tensor.h"
 
 namespace shoal::nn::init {
 
+// One value; uniform on [low, high); normal.
 void constant_(Tensor tensor, double value);
 void uniform_(Tensor tensor, double low, double high);
 void normal_(Tensor tensor, double mean = 0, double std = 1);

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "nn/module.h"
-#include "ops/conv.h"
-#include "ops/math.h"
+#include "../ops/conv.h"
+#include "../ops/math.h"
+#include "module.h"
 
 namespace shoal::nn {
 
@@ -14,10 +14,12 @@ namespace shoal::nn {
   Tensor operator()(const Tensor& x) { return forward(x); } \
   SHOAL_MODULE(__VA_ARGS__)
 
+// Without a bias, Linear's `bias` is undefined.
 struct LinearOptions {
   bool bias = true;
 };
 
+// `eps` is added to the variance.
 struct NormOptions {
   double eps = 1e-5;
   double momentum = 0.1;  // read by BatchNorm only

@@ -138,6 +138,8 @@ LoadResult Module::load_state_dict(const StateDict& state, LoadOptions options) 
     if (source.shape() != member.tensor->shape()) {
       misshapen.push_back(
           fmt::format("{} is {} but the model has {}", member.name, source.shape(), member.tensor->shape()));
+    } else if (is_expanded(*member.tensor)) {
+      misshapen.push_back(member.name + " comes from expand() in the model, so its elements share memory");
     } else if (chosen.defined() && data(chosen) != data(source)) {
       const auto a = chosen.to_vector<double>(), b = source.to_vector<double>();
       if (!std::equal(a.begin(), a.end(), b.begin(), b.end(),

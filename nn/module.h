@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "nn/state_dict.h"
+#include "state_dict.h"
 
 namespace shoal {
 

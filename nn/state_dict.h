@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "engine/tensor.h"
+#include "../engine/tensor.h"
 
 namespace shoal {
 

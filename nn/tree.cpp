@@ -79,7 +79,7 @@ void ModuleTree::renew_identity(nn::Module& module) {
 std::string type_name(const std::type_info& type) {
   const std::unique_ptr<char, void (*)(void*)> full(abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr),
                                                     std::free);
-  const std::string name = full ? full.get() : type.name();
+  std::string name = full ? full.get() : type.name();
   int depth = 0;  // of brackets, inside which "::" does not end a scope
   for (std::size_t i = name.size(); i > 0; --i) {
     depth += name[i - 1] == '>' ? 1 : name[i - 1] == '<' ? -1 : 0;

@@ -180,13 +180,13 @@ namespace {
 
 // Checks that `target` may be written from `source`, and returns a source that the writing cannot disturb.
 Tensor prepare_write(const Op& op, const char* instead, const Tensor& target, const Tensor& source) {
+  const bool tracked = target.requires_grad() || (source.defined() && source.requires_grad());
   op.require(
-      !should_record(std::initializer_list<Tensor>{target, source}),
+      !tracked || !thread_state().recording,
       "a tensor that requires a gradient cannot take part in a change in place. Write {}, or use a NoGrad scope.",
       instead);
   op.require(!is_expanded(target), "the tensor {} comes from expand(), so its elements share memory. clone() it.",
              target.shape());
-  mark_changed(target);
   if (!source.defined()) return source;
   op.require(broadcast(op, target.shape(), source.shape()) == target.shape(), "{} does not fit into {}. Write {}.",
              source.shape(), target.shape(), instead);
@@ -204,6 +204,7 @@ Tensor& update(const char* name, const char* instead, const functor::Binary& f, 
   op.require(target.dtype() != DType::boolean, "the tensor is a mask. Write {}, or use & and |.", instead);
   const Tensor source = prepare_write(op, instead, target, other);
   op->binary(f, target, target, source.to(target.dtype()).expand(target.shape()));
+  mark_changed(target);
   return target;
 }
 
@@ -214,13 +215,16 @@ Tensor& Tensor::copy_(const Tensor& source) {
   op.require(source.defined(), "the source is undefined.");
   const Tensor from = prepare_write(op, "x = y.clone()", *this, source);
   copy_into(*this, from.shape() == shape() ? from : from.to(device()).expand(shape()));
+  mark_changed(*this);
   return *this;
 }
 
 Tensor& Tensor::fill_(Scalar value) {
   const Op op("fill_", *this);
   prepare_write(op, "x = full(x.shape(), value)", *this, {});
+  require_holds("fill_", dtype(), value);
   fill(*this, value);
+  mark_changed(*this);
   return *this;
 }
 

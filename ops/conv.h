@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "engine/tensor.h"
+#include "../engine/tensor.h"
 
 namespace shoal {
 
@@ -14,6 +14,7 @@ struct Size2d {
   std::int64_t height, width;
 };
 
+// Padding is with zeros, on both sides.
 struct Conv2dOptions {
   Size2d stride = 1;
   Size2d padding = 0;
@@ -22,6 +23,7 @@ struct Conv2dOptions {
   bool bias = true;  // read by nn::Conv2d only
 };
 
+// The padding may be up to half of the kernel.
 struct Pool2dOptions {
   Size2d stride = 0;  // 0: the kernel's size
   Size2d padding = 0;

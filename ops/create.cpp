@@ -48,6 +48,7 @@ Tensor tensor(std::initializer_list<double> values, TensorOptions options) {
 
 Tensor full(const Shape& shape, Scalar value, TensorOptions options) {
   const DType dtype = options.dtype.value_or(is_floating(value.dtype()) ? DType::float32 : value.dtype());
+  require_holds("full", dtype, value);
   return finish(filled(shape, value, dtype, device_of(options)), options);
 }
 
@@ -68,6 +69,7 @@ Tensor arange(std::int64_t end, TensorOptions options) {
 
 Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOptions options) {
   require(low < high, "randint: there is no integer from {} up to but not including {}.", low, high);
+  for (const std::int64_t end : {low, high - 1}) require_holds("randint", options.dtype.value_or(DType::int64), end);
   const Tensor out = empty(shape, DType::int64, device_of(options));
   Op("randint", out)->random_integers(out, take_for(out), low, high);
   return finish(out, options);

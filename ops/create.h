@@ -8,10 +8,11 @@
 #include <span>
 #include <vector>
 
-#include "engine/tensor.h"
+#include "../engine/tensor.h"
 
 namespace shoal {
 
+// What kind of tensor to make, and where.
 struct TensorOptions {
   std::optional<DType> dtype{};    // float32, unless the values or the function say otherwise
   std::optional<Device> device{};  // the current device
@@ -56,6 +57,7 @@ Tensor tensor(std::initializer_list<T> values, TensorOptions options = {}) {
   return tensor(std::span(values.begin(), values.size()), {static_cast<std::int64_t>(values.size())}, options);
 }
 
+// float32, unless the options say otherwise.
 Tensor zeros(const Shape& shape, TensorOptions options = {});
 Tensor ones(const Shape& shape, TensorOptions options = {});
 // The value sets the dtype: 1 gives int64, 1.0 float32, true boolean.

@@ -96,6 +96,7 @@ Tensor pad(const Tensor& x, const Shape& before_after, double value) {
   const int pairs = static_cast<int>(before_after.size() / 2);
   op.require(before_after.size() % 2 == 0 && pairs <= x.dim(),
              "{} must hold two amounts for each of the last dimensions of {}.", before_after, x.shape());
+  require_holds("pad", x.dtype(), value);
   Tensor kept = x;
   Shape shape = x.shape();
   Shape corner = row_major(shape);  // where `kept` starts in the result

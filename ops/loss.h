@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "engine/tensor.h"
+#include "../engine/tensor.h"
 
 namespace shoal {
 
@@ -19,10 +19,12 @@ struct Parts;
 // What becomes of the losses of the single items.
 enum class Reduction { mean, sum, none };
 
+// For every loss but cross_entropy.
 struct LossOptions {
   Reduction reduction = Reduction::mean;
 };
 
+// With a mean, the divisor is the number of targets that count.
 struct CrossEntropyOptions {
   Reduction reduction = Reduction::mean;
   std::int64_t ignore_index = -100;  // targets with this value do not count
@@ -30,11 +32,12 @@ struct CrossEntropyOptions {
 
 // A loss between two tensors of one shape. Shapes that differ are an Error, never a silent broadcast.
 struct Loss {
+  Loss() = default;  // mse_loss
   constexpr explicit Loss(detail::LossKind kind) : kind_(kind) {}
   Tensor operator()(const Tensor& input, const Tensor& target, LossOptions options = {}) const;
 
  private:
-  detail::LossKind kind_;
+  detail::LossKind kind_{};
 };
 
 // Logits [N, C, ...] against int64 classes [N, ...].
@@ -42,7 +45,9 @@ struct CrossEntropy {
   Tensor operator()(const Tensor& logits, const Tensor& classes, CrossEntropyOptions options = {}) const;
 };
 
+// The squared error; half of that within 1, and linear beyond; the log loss of sigmoid(input).
 extern const Loss mse_loss, smooth_l1_loss, binary_cross_entropy_with_logits;
+// Minus log_softmax at each target's class.
 extern const CrossEntropy cross_entropy;
 
 // A loss that is a mean, and knows over how many items, so that the means of parts can be joined exactly: the rows,
@@ -55,6 +60,7 @@ class Criterion {
             std::function<Tensor(const Tensor& target)> count)
       : mean_loss_(std::move(mean_loss)), count_(std::move(count)) {}
 
+  // The mean loss, as a scalar.
   Tensor operator()(const Tensor& output, const Tensor& target) const;
 
  private:

@@ -86,8 +86,7 @@ Tensor where(const Tensor& mask, const Tensor& yes, const Tensor& no) {
 Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
   const Op op("masked_fill", x, mask);
   op.require(mask.dtype() == DType::boolean, "the mask is {}, but must be boolean. Write mask != 0.", mask.dtype());
-  op.require(is_floating(x.dtype()) || std::isfinite(value.as<double>()), "a tensor of {} cannot hold {}.", x.dtype(),
-             value.as<double>());
+  require_holds("masked_fill", x.dtype(), value);
   broadcast(op, x.shape(), mask.shape());
   return where(mask, constant(value, x), x);
 }

@@ -1,7 +1,7 @@
 // Element-wise ops. Broadcasting and type promotion are PyTorch's.
 #pragma once
 
-#include "engine/tensor.h"
+#include "../engine/tensor.h"
 
 namespace shoal {
 

@@ -1,7 +1,7 @@
 // Matrix products.
 #pragma once
 
-#include "engine/tensor.h"
+#include "../engine/tensor.h"
 
 namespace shoal {
 

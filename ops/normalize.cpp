@@ -69,20 +69,26 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   const Tensor table = as_table(x, 1), scale = per_feature(op, x, 1, weight, 1), shift = per_feature(op, x, 1, bias, 0);
   const std::int64_t channels = x.size(1);
   Peers* peers = options.training ? thread_state().peers : nullptr;
+  op.require(
+      !options.training || !thread_state().below_peers,
+      "the layer is in a parallel call inside another, so it cannot see the whole batch. Move it out of the inner "
+      "call, or give the outer one {{.sync_batch_norm = false}}.");
   op.require(!options.training || peers || table.size(0) != 1,
              "training needs more than one value per channel, but the input is {}. Use a larger batch, or eval().",
              x.shape());
 
   const std::vector<Tensor> early{x.detach(), empty({1, 2 * channels + 1}, DType::float64, x.device())};
   const auto stats = std::make_shared<Saved>();  // known only once the peers have answered
-  record_many(
-      "batch_norm", early, {&x, 1},
-      [stats, table = saved_for(x, table), scale = saved_for(x, scale)](Gradients& grads, const Node& /*node*/) {
-        const Tensor grad = as_table(grads[0], 1), result = empty(grad.shape(), grad);
-        const Tensor sums = grads[1].defined() ? as_contiguous(grads[1]) : Tensor();
-        kernels(grad.device()).batch_norm_grad(result, grad, **stats, *table, *scale, sums);
-        return Gradients{from_table(result, grads[0].shape(), 1)};
-      });
+  record_many("batch_norm", early, {&x, 1},
+              [stats, table = saved_for(x, table), scale = saved_for(x, scale)](Gradients& grads, const Node& node) {
+                const Slot& slot = node.outputs[0];
+                if (!grads[0].defined())
+                  grads[0] = filled(slot.shape, 0, slot.dtype, slot.device);  // only peers used theirs
+                const Tensor grad = as_table(grads[0], 1), result = empty(grad.shape(), grad);
+                const Tensor sums = grads[1].defined() ? as_contiguous(grads[1]) : Tensor();
+                kernels(grad.device()).batch_norm_grad(result, grad, **stats, *table, *scale, sums);
+                return Gradients{from_table(result, grads[0].shape(), 1)};
+              });
   Tensor moments, joined;
   if (options.training) {
     op->moments(early[1], table);

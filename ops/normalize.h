@@ -1,7 +1,7 @@
 // The function forms of the layers that normalize or drop.
 #pragma once
 
-#include "engine/tensor.h"
+#include "../engine/tensor.h"
 
 namespace shoal {
 

@@ -30,6 +30,14 @@ void Op::require_floating(std::initializer_list<Tensor> tensors) const {
   }
 }
 
+void require_holds(const char* op, DType dtype, Scalar value) {
+  const auto number = value.as<double>();
+  const bool holds = dtype == DType::uint8   ? number > -1 && number < 256
+                     : dtype == DType::int64 ? !is_floating(value.dtype()) || (number >= -0x1p63 && number < 0x1p63)
+                                             : true;
+  require(holds, "{}: a tensor of {} cannot hold {}. Convert it with to(DType).", op, dtype, number);
+}
+
 Shape broadcast(const Op& op, const Shape& a, const Shape& b) {
   if (a == b) return a;
   Shape shape = a.size() > b.size() ? a : b;

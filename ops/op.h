@@ -49,6 +49,8 @@ inline Saved saved_for(const Tensor& of, const Tensor& tensor) {
   return Saved(tensor, of.defined() && of.requires_grad());
 }
 
+// An Error that names `op` if a tensor of this dtype cannot hold the value.
+void require_holds(const char* op, DType dtype, Scalar value);
 // The shape that two broadcast to.
 Shape broadcast(const Op& op, const Shape& a, const Shape& b);
 // The dtype of an op on the two, as in PyTorch.

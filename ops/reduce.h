@@ -3,7 +3,7 @@
 
 #include <initializer_list>
 
-#include "engine/tensor.h"
+#include "../engine/tensor.h"
 
 namespace shoal {
 

@@ -48,8 +48,11 @@ Tensor beside(const Tensor& parameter, const Tensor& buffer) {
 
 template <class Options>
 std::map<std::string, double> adam_options(const Options& options) {
-  return {
-      {"beta1", options.beta1}, {"beta2", options.beta2}, {"eps", options.eps}, {"weight_decay", options.weight_decay}};
+  return {{"beta1", options.beta1},
+          {"beta2", options.beta2},
+          {"eps", options.eps},
+          {"weight_decay", options.weight_decay},
+          {"decoupled", std::is_same_v<Options, optim::AdamWOptions>}};
 }
 
 }  // namespace
@@ -98,7 +101,8 @@ void Stateful::update_each(const Update& update) {
   }
 }
 
-void Stateful::adam_step(bool decoupled) {
+void Stateful::adam_step() {
+  const bool decoupled = option("decoupled") != 0;
   const double beta1 = option("beta1"), beta2 = option("beta2"), eps = option("eps"), decay = option("weight_decay");
   update_each([&](const Tensor& parameter, const Tensor& grad, const State& state) {
     const auto count = static_cast<double>(state.step);
@@ -130,7 +134,11 @@ void Stateful::load_state_dict(const StateDict& state) {
   Options options = options_;
   StateDict rest = state;
   for (auto& [key, value] : options) {
-    value = number_in(state, key);
+    const double saved = number_in(state, key);
+    require(key != "decoupled" || saved == value,
+            "load_state_dict: the state is {}'s, and this is {}, whose weight decay differs.",
+            saved != 0 ? "AdamW" : "Adam", name_);
+    value = saved;
     rest.erase(key);
   }
   check(options);

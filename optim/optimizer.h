@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "nn/state_dict.h"
+#include "../nn/state_dict.h"
 
 namespace shoal {
 namespace optim {
@@ -19,6 +19,7 @@ class Optimizer {
   virtual void step() = 0;
   // Gradients become undefined.
   void zero_grad();
+  // The learning rate, which may change between steps.
   double lr() const { return lr_; }
   void set_lr(double lr);
   // A copy on cpu:0 of all that resuming needs, the options and step counts included.
@@ -59,7 +60,7 @@ class Stateful : public optim::Optimizer {
   double option(const char* name) const { return options_.at(name); }
   // Counts a step for each parameter that has a gradient, and calls `update` with tensors that lie alike in memory.
   void update_each(const Update& update);
-  void adam_step(bool decoupled);
+  void adam_step();
 
  private:
   void check(const Options& options) const;
@@ -73,6 +74,7 @@ class Stateful : public optim::Optimizer {
 
 namespace optim {
 
+// Each optimizer's options have PyTorch's meanings and defaults.
 struct SGDOptions {
   double lr = 1e-3;
   double momentum = 0;
@@ -105,13 +107,13 @@ struct SGD : detail::Stateful {
 // Adam. Its weight decay is added to the gradient.
 struct Adam : detail::Stateful {
   Adam(std::vector<Tensor> parameters, AdamOptions options = {});
-  void step() override { adam_step(false); }
+  void step() override { adam_step(); }
 };
 
 // Adam whose weight decay shrinks the parameter directly.
 struct AdamW : detail::Stateful {
   AdamW(std::vector<Tensor> parameters, AdamWOptions options = {});
-  void step() override { adam_step(true); }
+  void step() override { adam_step(); }
 };
 
 // Scales the gradients, on any devices, so that their joint norm is at most `max_norm`. Returns the norm before.

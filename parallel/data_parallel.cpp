@@ -40,21 +40,21 @@ Scattered scatter_arguments(const std::vector<Found>& tensors, const std::vector
   return scattered;
 }
 
-std::pair<Scattered, int> scatter_batch(const Tensor& input, const Tensor& target, const std::vector<Device>& devices,
-                                        int dim) {
+Scattered scatter_batch(const Tensor& input, const Tensor& target, const std::vector<Device>& devices, int dim) {
   const int input_dim = wrap_dim("DataParallel::loss", dim, input.shape());
-  const int target_dim = input_dim < target.dim() ? input_dim : 0;  // one label for each sequence of [time, batch, ...]
+  // A target for each sequence of [time, batch, ...] has the batch first.
+  const int target_dim = input_dim < target.dim() && target.size(input_dim) == input.size(input_dim) ? input_dim : 0;
   require(target.dim() > 0 && target.size(target_dim) == input.size(input_dim),
           "DataParallel::loss: the input {} and the target {} must have one size along the batch dimension, {}.",
           input.shape(), target.shape(), dim);
   const std::vector<Tensor> inputs = parallel::scatter(input, devices, input_dim);
   const std::vector<Tensor> targets = parallel::scatter(target, devices, target_dim);
-  Scattered scattered;
+  Scattered scattered{{}, {}, target_dim};
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     scattered.devices.push_back(devices[i]);
     scattered.shards.push_back({inputs[i], targets[i]});
   }
-  return {scattered, target_dim};
+  return scattered;
 }
 
 void write_back_buffers(nn::Module& module, const nn::Module& first) {
@@ -65,9 +65,10 @@ void write_back_buffers(nn::Module& module, const nn::Module& first) {
   for (std::size_t i = 0; i < own.tensors.size(); ++i) {
     Tensor& buffer = *own.tensors[i].tensor;
     const Tensor& changed = *replica.tensors[i].tensor;
-    if (own.tensors[i].is_parameter || !changed.defined()) continue;
-    const bool in_place = buffer.defined() && impl(changed).origin == &impl(buffer);
-    if (!in_place) {
+    if (own.tensors[i].is_parameter) continue;
+    if (!changed.defined()) {
+      buffer = changed;
+    } else if (!buffer.defined() || impl(changed).origin != &impl(buffer)) {
       buffer = copy_of(changed, buffer.defined() ? buffer.device() : changed.device());
     } else if (impl(changed).storage->version != 0) {
       copy_into(buffer, changed);

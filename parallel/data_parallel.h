@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "ops/loss.h"
-#include "parallel/nested.h"
-#include "parallel/steps.h"
+#include "../ops/loss.h"
+#include "nested.h"
+#include "steps.h"
 
 namespace shoal {
 
@@ -29,14 +29,15 @@ namespace detail {
 struct Scattered {
   std::vector<Device> devices;  // those that have rows
   std::vector<std::vector<Tensor>> shards;
+  int target_dim = 0;  // along which scatter_batch cut the target
 };
 Scattered scatter_arguments(const std::vector<Found>& tensors, const std::vector<Device>& devices, int dim);
-// The same for an input and its target. Returns the target's batch dimension too.
-std::pair<Scattered, int> scatter_batch(const Tensor& input, const Tensor& target, const std::vector<Device>& devices,
-                                        int dim);
-// parallel_apply, with the tasks as each other's BatchNorm peers if asked. A checkpoint inside keeps `replicas` alive.
+// The same for an input and its target.
+Scattered scatter_batch(const Tensor& input, const Tensor& target, const std::vector<Device>& devices, int dim);
+// parallel_apply, with the tasks as each other's BatchNorm peers if asked. A checkpoint inside keeps the replicas and
+// their arguments alive, since its body may refer to both.
 void apply_as_peers(const std::vector<Device>& devices, bool peers, std::shared_ptr<void> replicas,
-                    const std::function<void(std::size_t)>& task);
+                    std::shared_ptr<void> arguments, const std::function<void(std::size_t)>& task);
 // Copies to the module the buffers that its first replica has changed.
 void write_back_buffers(nn::Module& module, const nn::Module& first);
 // Replaces each of the first result's tensors by the gather of all results'.
@@ -50,7 +51,7 @@ namespace parallel {
 
 // Refers to `module`, which stays the thing to optimize, save and switch to eval(). Outputs, gradients and BatchNorm
 // statistics are those of one device given the whole batch. Of what forward changes in its own module, the first
-// replica's buffers are kept, and plain members are not.
+// replica's buffers are kept, and plain members are not. It must not write its parameters.
 template <class M>
 class DataParallel {
  public:
@@ -62,17 +63,21 @@ class DataParallel {
   // result are gathered likewise, and the rest is the first replica's.
   template <class... Args>
   auto forward(const Args&... args) -> decltype(std::declval<M&>().forward(args...)) {
-    using Result = decltype(module_->forward(args...));
+    using Result = std::remove_cv_t<decltype(module_->forward(args...))>;
     static_assert(std::is_object_v<Result>, "forward must return its result by value");
     if (devices_.empty()) return module_->forward(args...);
+    if (std::is_arithmetic_v<Result>) {
+      throw Error("DataParallel: forward returns a number, which has no rows to join. For a loss, use dp.loss().");
+    }
 
     std::tuple<std::decay_t<const Args&>...> arguments(args...);
     const detail::Scattered scattered =
         detail::scatter_arguments(detail::tensors_in(arguments), devices_, options_.dim);
     std::vector<std::optional<Result>> results(scattered.devices.size());
     std::vector<std::vector<detail::Found>> outputs(results.size());
-    on_replicas(scattered.devices, [&](M& replica, std::size_t i) {
-      auto own = arguments;
+    const auto copies = std::make_shared<std::vector<decltype(arguments)>>(results.size(), arguments);
+    on_replicas(scattered.devices, copies, [&](M& replica, std::size_t i) {
+      auto& own = (*copies)[i];
       const Tensor* shard = scattered.shards[i].data();
       for (const detail::Found& found : detail::tensors_in(own)) *found.tensor = *shard++;
       results[i].emplace(std::apply([&](const auto&... each) { return replica.forward(each...); }, own));
@@ -91,11 +96,12 @@ class DataParallel {
   // device holds the whole output.
   Tensor loss(const Criterion& criterion, const Tensor& input, const Tensor& target) {
     if (devices_.empty()) return criterion(module_->forward(input), target);
-    const auto batch = detail::scatter_batch(input, target, devices_, options_.dim);
-    std::vector<Tensor> totals(batch.first.devices.size()), counts(totals.size());
-    on_replicas(batch.first.devices, [&](M& replica, std::size_t i) {
-      const std::vector<Tensor>& shard = batch.first.shards[i];
-      counts[i] = detail::Parts::count(criterion, shard[1], batch.second);
+    const auto batch =
+        std::make_shared<detail::Scattered>(detail::scatter_batch(input, target, devices_, options_.dim));
+    std::vector<Tensor> totals(batch->devices.size()), counts(totals.size());
+    on_replicas(batch->devices, batch, [&](M& replica, std::size_t i) {
+      const std::vector<Tensor>& shard = batch->shards[i];
+      counts[i] = detail::Parts::count(criterion, shard[1], batch->target_dim);
       totals[i] = detail::Parts::total(criterion, replica.forward(shard[0]), shard[1], counts[i]);
     });
     return detail::join_means(totals, counts, output_device());
@@ -103,9 +109,9 @@ class DataParallel {
 
  private:
   template <class Task>
-  void on_replicas(const std::vector<Device>& devices, const Task& task) {
+  void on_replicas(const std::vector<Device>& devices, std::shared_ptr<void> arguments, const Task& task) {
     const auto replicas = std::make_shared<std::vector<M>>(replicate(*module_, devices));
-    detail::apply_as_peers(devices, options_.sync_batch_norm, replicas,
+    detail::apply_as_peers(devices, options_.sync_batch_norm, replicas, std::move(arguments),
                            [&](std::size_t i) { task((*replicas)[i], i); });
     detail::write_back_buffers(*module_, replicas->front());
   }
@@ -123,11 +129,12 @@ template <class M>
 Tensor data_parallel(M& module, const Tensor& input, const std::vector<Device>& devices,
                      std::optional<Device> output_device = {}) {
   if (devices.empty()) return module.forward(input);
-  const std::vector<Tensor> shards = scatter(input, devices);
-  const std::vector<Device> busy(devices.begin(), devices.begin() + std::ssize(shards));
+  const auto shards = std::make_shared<std::vector<Tensor>>(scatter(input, devices));
+  const std::vector<Device> busy(devices.begin(), devices.begin() + std::ssize(*shards));
   const auto replicas = std::make_shared<std::vector<M>>(replicate(module, busy));
-  std::vector<Tensor> outputs(shards.size());
-  detail::apply_as_peers(busy, true, replicas, [&](std::size_t i) { outputs[i] = (*replicas)[i].forward(shards[i]); });
+  std::vector<Tensor> outputs(busy.size());
+  detail::apply_as_peers(busy, true, replicas, shards,
+                         [&](std::size_t i) { outputs[i] = (*replicas)[i].forward((*shards)[i]); });
   detail::write_back_buffers(module, replicas->front());
   return gather(outputs, output_device.value_or(devices[0]));
 }

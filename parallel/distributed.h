@@ -8,10 +8,10 @@
 #include <utility>
 #include <vector>
 
-#include "nn/module.h"
-#include "ops/loss.h"
-#include "parallel/nested.h"
-#include "parallel/process_group.h"
+#include "../nn/module.h"
+#include "../ops/loss.h"
+#include "nested.h"
+#include "process_group.h"
 
 namespace shoal {
 

@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "engine/tensor.h"
+#include "../engine/tensor.h"
 
 namespace shoal {
 
@@ -30,10 +30,17 @@ struct Found {
   std::size_t argument;  // counted from 1
 };
 
+// Replacing a tensor in a copy of such a tuple would replace the caller's.
+template <class T>
+constexpr bool holds_references = false;
+template <template <class...> class Tuple, class... Items>
+constexpr bool holds_references<Tuple<Items...>> = (std::is_reference_v<Items> || ...);
+
 // Appends every tensor in `value`: itself, or inside a pair, tuple, optional or container. If `all`, a type that could
 // hide one does not compile.
 template <bool all = false, class T>
 void find_tensors(T& value, std::vector<Found>& found, std::size_t argument = 0) {
+  static_assert(!std::is_const_v<T> || !std::derived_from<T, Tensor>, "a tensor in a pair or tuple must not be const");
   if constexpr (std::is_const_v<T> || std::is_trivially_copyable_v<T>) {
     return;
   } else if constexpr (std::derived_from<T, Tensor>) {
@@ -41,6 +48,7 @@ void find_tensors(T& value, std::vector<Found>& found, std::size_t argument = 0)
   } else if constexpr (std::same_as<T, parallel::Whole>) {
     found.push_back({&value.tensor, true, argument});
   } else if constexpr (requires { std::tuple_size<T>::value; }) {
+    static_assert(!holds_references<T>, "pass a tuple of values, not std::tie");
     std::apply([&](auto&... items) { (find_tensors<all>(items, found, argument), ...); }, value);
   } else if constexpr (requires { value.has_value(), *value; }) {
     if (value.has_value()) find_tensors<all>(*value, found, argument);

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <vector>
 
-#include "nn/sequential.h"
-#include "ops/loss.h"
+#include "../nn/sequential.h"
+#include "../ops/loss.h"
 
 namespace shoal::parallel {
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "engine/tensor.h"
+#include "../engine/tensor.h"
 
 namespace shoal::detail {
 class Group;
@@ -35,6 +35,7 @@ class [[nodiscard]] Work {
 // outlasts the time-out is an Error on every rank, naming the rank at fault. Calls take effect in the order made.
 class ProcessGroup {
  public:
+  // This rank's number from 0, and how many there are.
   int rank() const;
   int size() const;
   // Where this rank computes. A tensor on another device goes through a copy on this one.

@@ -88,11 +88,10 @@ class Seat final : public Peers {
 }  // namespace
 
 void apply_as_peers(const std::vector<Device>& devices, bool peers, std::shared_ptr<void> replicas,
-                    const std::function<void(std::size_t)>& task) {
+                    std::shared_ptr<void> arguments, const std::function<void(std::size_t)>& task) {
   // An enclosing DataParallel's replicas must live as long.
   std::shared_ptr<void>& kept = thread_state().replicas;
-  const Scoped keep(
-      kept, std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(kept, std::move(replicas)));
+  const Scoped keep(kept, std::make_shared<std::vector<std::shared_ptr<void>>>(std::vector{kept, replicas, arguments}));
   Meeting meeting(devices);
   parallel::parallel_apply(devices, [&](std::size_t i) {
     Seat seat(meeting, i);

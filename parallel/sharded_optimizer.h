@@ -5,8 +5,8 @@
 #include <memory>
 #include <vector>
 
-#include "optim/optimizer.h"
-#include "parallel/process_group.h"
+#include "../optim/optimizer.h"
+#include "process_group.h"
 
 namespace shoal::parallel {
 
@@ -14,6 +14,7 @@ namespace shoal::parallel {
 // already reduced, as DistributedDataParallel leaves them, so clip_grad_norm_ works as on one device.
 class ShardedOptimizer : public optim::Optimizer {
  public:
+  // The options' type chooses the optimizer.
   ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, optim::SGDOptions options);
   ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, optim::AdamOptions options);
   ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, optim::AdamWOptions options);

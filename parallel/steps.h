@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-#include "nn/module.h"
+#include "../nn/module.h"
 
 namespace shoal {
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <utility>
 
-#include "engine/device.h"
+#include "../engine/device.h"
 
 namespace shoal {
 

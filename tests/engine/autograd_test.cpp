@@ -143,3 +143,20 @@ TEST_CASE("a user's function has its own gradient, which gradcheck judges") {
   CHECK_ERROR(returning({}).backward(), "odd", "0 gradients for 1");
   CHECK_ERROR(returning({ones({5})}).backward(), "odd", "[5]", "[2]");
 }
+
+TEST_CASE("a refused change is no change, and a leaf that is frozen after forward gets no gradient") {
+  Tensor x = ones({2}), a = ones({2}, {.requires_grad = true}), b = ones({2}, {.requires_grad = true});
+  const Tensor loss = sum(x * a * b);
+  CHECK_ERROR(x += ones({3}), "broadcast");
+  b.requires_grad_(false);
+  loss.backward();
+  CHECK_CLOSE(a.grad(), ones({2}));
+  CHECK_FALSE(b.grad().defined());
+}
+
+TEST_CASE("a checkpoint notices a change to a tensor that no op saved") {
+  const Tensor w = ones({1000}, {.requires_grad = true}), shift = zeros({1000});
+  const Tensor y = autograd::checkpoint([&](const Tensor& t) { return pow(t + shift, 2); }, w);
+  shift[1] += 5;
+  CHECK_ERROR(sum(y).backward(), "changed in place");
+}

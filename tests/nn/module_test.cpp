@@ -37,6 +37,12 @@ TEST_CASE("members are named by their paths, in the order listed") {
   CHECK_FALSE(net.blocks[1].norm->training());
 }
 
+TEST_CASE("a buffer whose elements share memory cannot be loaded into") {
+  Net net;
+  net.counter = zeros({1}).expand({2});
+  CHECK_ERROR(net.load_state_dict({{"counter", ones({2})}}, {.strict = false}), "counter", "expand()");
+}
+
 TEST_CASE("a module prints its tree and its parameter count") {
   std::ostringstream text;
   text << nn::Sequential(Block(), nn::ReLU());
@@ -111,5 +117,6 @@ TEST_CASE("an optimizer refuses what it could not train") {
   CHECK_ERROR(optim::SGD({p}, {.lr = -1}), "-1");
   CHECK_ERROR(optim::SGD({p}, {.nesterov = true}), "momentum");
   CHECK_ERROR(optim::Adam({p}, {.beta2 = 1}), "beta2", "below 1");
+  CHECK_ERROR(optim::Adam({p}).load_state_dict(optim::AdamW({p}).state_dict()), "AdamW's");
   CHECK_ERROR(optim::Adam({p}).load_state_dict(optim::SGD({p}).state_dict()), "kind of optimizer");
 }

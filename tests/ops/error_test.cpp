@@ -27,6 +27,10 @@ TEST_CASE("dtypes that do not fit are named") {
   CHECK_ERROR(where(ones({2}), ones({2}), ones({2})), "boolean");
   CHECK_ERROR(ones({2}) & ones({2}), "masks");
   CHECK_ERROR(arange(2).requires_grad_(), "int64");
+  CHECK_ERROR(arange(2).fill_(NAN), "fill_", "int64", "nan");
+  CHECK_ERROR(pad(arange(2), {1, 1}, -INFINITY), "pad", "-inf");
+  CHECK_ERROR(full({1}, 300, {.dtype = DType::uint8}), "uint8", "300");
+  CHECK_ERROR(randint(0, 1000, {1}, {.dtype = DType::uint8}), "uint8", "999");
   CHECK_ERROR(relu(Tensor()), "relu", "undefined");
 }
 

@@ -345,3 +345,44 @@ TEST_CASE("parallel_apply runs different modules, and calls nest") {
   sum(nested[0] + 2 * nested[1]).backward();
   CHECK_CLOSE(models[1].bias.grad(), full({2}, 8.0));
 }
+
+TEST_CASE("BatchNorm is exact when a replica ignores its output, and an error inside a second parallel call") {
+  const auto devices = test::devices(2);
+  Custom model([](Custom& self, const Tensor& x) {
+    const Tensor h = self.layers[0](x), y = self.norm(h);
+    return x.size(0) == 5 ? cat({y.narrow(0, 0, 3), h.narrow(0, 3, 2)}) : x.size(0) == 3 ? y : h;
+  });
+  check_like_one_device(model, devices, {}, randn({5, 3}));
+  Custom nested([&](Custom& self, const Tensor& x) { return parallel::data_parallel(self.norm, x, devices); });
+  CHECK_ERROR(DataParallel(nested, devices)(ones({8, 3})), "inside another", "sync_batch_norm");
+}
+
+TEST_CASE("a checkpoint may refer to a replica's arguments") {
+  struct Model : nn::Module {
+    nn::Linear fc{3, 3};
+    SHOAL_MODULE(fc)
+    Tensor forward(const Tensor& x, const Tensor& mask) {
+      return autograd::checkpoint([&](const Tensor& t) { return tanh(fc(t) + mask); }, x);
+    }
+  };
+  check_like_one_device(Model(), test::devices(2), {}, randn({5, 3}), randn({5, 3}));
+}
+
+TEST_CASE("a const result is gathered, a number is refused, and a buffer that forward clears is cleared") {
+  struct Model : nn::Module {
+    Tensor cache = ones({1});
+    SHOAL_MODULE(cache)
+    const Tensor forward(const Tensor& x) { return cache = Tensor(), x; }
+    double forward(const Tensor& x, int /*tag*/) { return mean(x).item(); }
+  } model;
+  DataParallel dp(model, test::devices(2));
+  CHECK(dp(ones({4})).numel() == 4);
+  CHECK_FALSE(model.cache.defined());
+  CHECK_ERROR(dp(ones({4}), 0), "a number", "dp.loss");
+}
+
+TEST_CASE("with time first, a target for each sequence is cut along its own batch dimension") {
+  Custom model([](Custom& self, const Tensor& x) { return self.layers[0](sum(x, 0)); });
+  const Tensor x = randn({5, 4, 3}), y = randn({4, 3});
+  CHECK_CLOSE(DataParallel(model, test::devices(3), {.dim = 1}).loss(mse_loss, x, y), mse_loss(model.forward(x), y));
+}
