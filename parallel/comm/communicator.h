@@ -54,8 +54,8 @@ std::unique_ptr<Communicator> gloo_communicator(Control& control, std::vector<De
 using GpuCommunicatorMaker = std::unique_ptr<Communicator> (*)(Control& control, Device device);
 GpuCommunicatorMaker& gpu_communicator_maker();
 
-// `count` items dealt as evenly as they go (10 over 4 is 3, 3, 2, 2), each of `width` elements.
-std::vector<std::int64_t> even_bounds(std::int64_t count, int parts, std::int64_t width = 1);
+// `count` items dealt as evenly as they go (10 over 4 is 3, 3, 2, 2).
+std::vector<std::int64_t> even_bounds(std::int64_t count, int parts);
 // A rank's piece of a buffer, as a view.
 Tensor piece(const Tensor& buffer, Bounds bounds, int rank);
 

@@ -23,6 +23,7 @@ void require_timeout(const char* operation, const GroupOptions& options) {
 
 // Null unless the plug-in will serve this group.
 std::unique_ptr<Communicator> gpu_communicator(Control& control, const std::vector<Device>& devices) {
+  // By name, since backend() would open other ranks' GPUs, which this host may not even have.
   const auto on_host = [](Device device) { return !device.is_cuda(); };
   if (std::ranges::any_of(devices, on_host) || gpu_communicator_maker() == nullptr) return nullptr;
   return gpu_communicator_maker()(control, devices[control.rank()]);

@@ -96,9 +96,9 @@ void Ring::pass_on(const char* phase, int step, const Tensor& outgoing, const Te
   send_recv(unless_empty(outgoing), neighbour(1), unless_empty(incoming), neighbour(-1));
 }
 
-std::vector<std::int64_t> even_bounds(std::int64_t count, int parts, std::int64_t width) {
+std::vector<std::int64_t> even_bounds(std::int64_t count, int parts) {
   std::vector<std::int64_t> bounds(parts + 1);
-  for (int i = 0; i <= parts; ++i) bounds[i] = (count / parts * i + std::min<std::int64_t>(i, count % parts)) * width;
+  for (int i = 0; i <= parts; ++i) bounds[i] = count / parts * i + std::min<std::int64_t>(i, count % parts);
   return bounds;
 }
 
