@@ -6,6 +6,7 @@
 // soon as it is complete, while the pass goes on.
 #include <algorithm>
 #include <numeric>
+#include <unordered_set>
 
 #include "engine/copy.h"
 #include "engine/recorder.h"
@@ -27,19 +28,24 @@ std::shared_ptr<T> require_wrapper(const std::weak_ptr<T>& part) {
 
 // What a rank tells the others at the start of a pass.
 struct Report {
-  std::vector<std::int64_t> rows;  // of each forward call
+  std::vector<std::int64_t> rows;  // of each forward call that needs weighting
+  std::int64_t joined_rows = 0;    // of the calls that reach the root only through the result of loss()
+  bool earlier_gradients = false;  // whether a fresh parameter has a gradient
   std::string contributes;         // by parameter: whether the rank has, or is about to get, a gradient to sum
   Reducer::Changes changes;
 
   std::string encode() const {
-    std::string bytes = pack(changes.written, changes.suspect, contributes);
+    std::string bytes =
+        pack(changes.written, changes.suspect, changes.midway, joined_rows, earlier_gradients, contributes);
     for (const std::int64_t count : rows) bytes += pack(count);
     return bytes;
   }
   static Report decode(const std::string& bytes) {
     Unpacker fields(bytes);
     Report report;
-    report.changes = {fields.read<std::uint64_t>(), fields.read<bool>()};
+    report.changes = {fields.read<std::uint64_t>(), fields.read<bool>(), fields.read<bool>()};
+    report.joined_rows = fields.read<std::int64_t>();
+    report.earlier_gradients = fields.read<bool>();
     report.contributes = fields.string();
     while (fields.complete() && !fields.rest().empty()) report.rows.push_back(fields.read<std::int64_t>());
     return report;
@@ -49,9 +55,14 @@ struct Report {
 
 // This rank's share of the rows. The shares of all ranks add up to 1.
 double share_of_rows(const std::vector<Report>& reports, int rank) {
-  std::int64_t total = 0;
-  for (const Report& report : reports) total += report.total_rows();
-  if (total == 0) return 1.0 / static_cast<double>(reports.size());
+  std::int64_t total = 0, joined = 0;
+  for (const Report& report : reports) {
+    total += report.total_rows();
+    joined += report.joined_rows;
+  }
+  if (total + joined == 0) return 1.0 / static_cast<double>(reports.size());
+  // loss() is exact under any shares. These are right for a mean over the same rows that is added to it.
+  if (total == 0) return static_cast<double>(reports[rank].joined_rows) / static_cast<double>(joined);
 
   // One weight serves the whole loss. With several calls it is right for a sum of means and for one mean over all the
   // rows alike only if every call's rows are dealt in the same proportions.
@@ -71,6 +82,32 @@ double share_of_rows(const std::vector<Report>& reports, int rank) {
   return static_cast<double>(reports[rank].total_rows()) / static_cast<double>(total);
 }
 
+// The calls of loss() that also reach the root by another way than its result, as when a criterion keeps the output.
+std::unordered_set<const ForwardCall*> escaping_calls(std::span<Node* const> order) {
+  std::unordered_set<const ForwardCall*> calls;
+  std::unordered_set<const Node*> reached{order.front()};
+  for (const Node* node : order) {
+    if (!reached.contains(node)) continue;
+    const auto* mark = dynamic_cast<const Mark*>(node->watch.get());
+    if (mark != nullptr && mark->call && mark->call->from_loss) calls.insert(&*mark->call);
+    if (node->name == joined_loss) continue;
+    for (const Edge& edge : node->inputs) reached.insert(edge.node.get());
+  }
+  return calls;
+}
+
+// The nodes that other ranks' gradients can reach: through a collective, and from there through no empty tensor.
+std::unordered_set<const Node*> reached_by_peers(std::span<Node* const> order) {
+  std::unordered_set<const Node*> reached;
+  for (const Node* node : order) {
+    if (!is_collective(*node) && !reached.contains(node)) continue;
+    for (const Edge& edge : node->inputs) {
+      if (edge.node && count_elements(edge.node->outputs[edge.slot].shape) != 0) reached.insert(edge.node.get());
+    }
+  }
+  return reached;
+}
+
 class GradientSync final : public PassObserver {
  public:
   GradientSync(std::shared_ptr<Reducer> reducer, std::span<Node* const> order, Tensor& root_grad)
@@ -81,9 +118,11 @@ class GradientSync final : public PassObserver {
         bucket_of_(parameters_.size()) {
     const std::vector<const ForwardCall*> calls = survey(order);
     const bool sums = check_calls(calls);
-    const std::vector<Report> reports = exchange_reports(calls, sums);
-    if (!sums) weigh(root_grad, share_of_rows(reports, group_.rank()));
+    const std::vector<Report> reports = exchange_reports(count_rows(order, calls), sums);
+    compare_ranks(reports);
+    const double share = sums ? 1 : share_of_rows(reports, group_.rank());
     fill_buckets(reports);
+    if (!sums) weigh(order, root_grad, share);
   }
   GradientSync(const GradientSync&) = delete;
   GradientSync& operator=(const GradientSync&) = delete;
@@ -91,6 +130,10 @@ class GradientSync final : public PassObserver {
   ~GradientSync() override { wait_for_buckets(); }
 
   void ran(const Node& node) override {
+    if (const auto kept = unchanged_.find(&node); kept != unchanged_.end()) {
+      const auto& [weight, before] = kept->second;
+      if (const Tensor grad = weight.grad(); grad.defined()) before.defined() ? copy_into(grad, before) : fill(grad, 0);
+    }
     if (buckets_.size() < 2) return;
     const std::lock_guard lock(mutex_);
     if (is_collective(node)) --collectives_left_;
@@ -150,17 +193,29 @@ class GradientSync final : public PassObserver {
     return sums != 0;
   }
 
-  std::vector<Report> exchange_reports(const std::vector<const ForwardCall*>& calls, bool sums) {
-    Report own;
+  static Report count_rows(std::span<Node* const> order, const std::vector<const ForwardCall*>& calls) {
+    const auto escaping = escaping_calls(order);
+    const auto joined = [&](const ForwardCall* call) { return call->from_loss && !escaping.contains(call); };
     // The rows are those of the data. A wrapper that is fed by another, perhaps with gathered rows, adds none.
-    const bool any_fed_with_data = std::ranges::any_of(calls, [](auto* call) { return !call->chained; });
+    const bool any_fed_with_data =
+        std::ranges::any_of(calls, [&](auto* call) { return !call->chained && !joined(call); });
+    Report own;
     for (const ForwardCall* call : calls) {
-      if (!call->from_loss && !(call->chained && any_fed_with_data)) own.rows.push_back(call->rows);
+      if (joined(call)) {
+        own.joined_rows += call->rows;
+      } else if (!call->chained || !any_fed_with_data) {
+        own.rows.push_back(call->rows);
+      }
     }
+    return own;
+  }
+
+  std::vector<Report> exchange_reports(Report own, bool sums) {
     std::size_t deferred = 0;
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
       const Tracked& parameter = parameters_[i];
       own.contributes.push_back(in_graph_[i] || (parameter.partial && parameter.tensor.grad().defined()) ? 1 : 0);
+      if (parameter.fresh && parameter.tensor.grad().defined()) own.earlier_gradients = true;
       deferred += parameter.wrapping->no_sync > 0 ? 1 : 0;
     }
     own.changes = reducer_->take_changes();
@@ -170,20 +225,36 @@ class GradientSync final : public PassObserver {
     std::vector<Report> reports;
     for (const std::string& note : group_.exchange("backward", call, own.encode()))
       reports.push_back(Report::decode(note));
-    const auto doubtful = [&](const Report& report) {
-      return report.changes.suspect || report.changes.written != own.changes.written;
-    };
-    if (std::ranges::any_of(reports, doubtful)) {
-      std::vector<std::pair<std::string, Tensor>> weights;
-      for (const Tracked& parameter : parameters_) weights.emplace_back(parameter.name, parameter.tensor);
-      compare_weights(group_, "backward", weights, false);
-    }
     return reports;
   }
 
-  void weigh(Tensor& root_grad, double share) const {
+  // Compares the ranks' weights and gradients, if the reports give a reason to.
+  void compare_ranks(const std::vector<Report>& reports) const {
+    const auto doubtful = [&](const Report& report) {
+      return report.changes.suspect || report.changes.written != reports[0].changes.written;
+    };
+    // A step on partial gradients may part the ranks by less than a loose comparison sees.
+    const bool midway = std::ranges::any_of(reports, [](const Report& report) { return report.changes.midway; });
+    if (midway || std::ranges::any_of(reports, doubtful)) {
+      std::vector<std::pair<std::string, Tensor>> weights;
+      for (const Tracked& parameter : parameters_) weights.emplace_back(parameter.name, parameter.tensor);
+      compare_weights(group_, "backward", weights, midway);
+    }
+    if (std::ranges::any_of(reports, &Report::earlier_gradients)) compare_earlier_gradients(group_, parameters_);
+  }
+
+  void weigh(std::span<Node* const> order, Tensor& root_grad, double share) {
     // The mean of no rows is NaN, and so is zero times that. With no gradient at all, nothing is computed.
     root_grad = share == 0 && collectives_left_ == 0 ? Tensor() : root_grad * share;
+    if (share != 0 || collectives_left_ == 0) return;
+    // The collectives need the pass to run. What it adds where no peer's gradient arrives is zero or NaN: undo that.
+    const auto reached = reached_by_peers(order);
+    for (const Node* node : order) {
+      const auto index = reducer_->index_of(*node);
+      if (!index || reached.contains(node)) continue;
+      const Tensor& weight = parameters_[*index].tensor;
+      unchanged_.emplace(node, std::pair(weight, weight.grad().defined() ? copy_of(weight.grad()) : Tensor()));
+    }
   }
 
   void fill_buckets(const std::vector<Report>& reports) {
@@ -193,6 +264,7 @@ class GradientSync final : public PassObserver {
       // A gradient from an earlier pass is whole on every rank. The coming sum must count it once.
       if (used && !parameter.partial && group_.rank() != 0) parameter.tensor.set_grad({});
       parameter.partial = used;
+      parameter.fresh = false;
       if (!used || parameter.wrapping->no_sync > 0) continue;
 
       const std::size_t bytes = byte_size(parameter.tensor);
@@ -247,6 +319,8 @@ class GradientSync final : public PassObserver {
   Group& group_;
   std::span<Tracked> parameters_;
   std::vector<bool> in_graph_;
+  // By leaf: a parameter to which this rank must add nothing, and its gradient before the pass.
+  std::unordered_map<const Node*, std::pair<Tensor, Tensor>> unchanged_;
   std::deque<Bucket> buckets_;
   std::vector<Bucket*> bucket_of_;  // by parameter; null if it is in none
   std::mutex mutex_;                // a DataParallel inside the module runs its nodes on several threads

@@ -24,6 +24,7 @@ struct Digest {
 };
 
 Digest digest_of(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
   const std::vector<double> values = tensor.to_vector<double>();
   const std::string_view bytes(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double));
   Digest digest{std::hash<std::string_view>()(bytes), 0, 0};
@@ -41,6 +42,27 @@ Digest read_digest(Unpacker& fields) {
 bool close(const Digest& a, const Digest& b) {
   const double tolerance = 1e-4 * a.magnitude;
   return std::abs(a.sum - b.sum) <= tolerance && std::abs(a.magnitude - b.magnitude) <= tolerance;
+}
+
+void require_alike(Group& group, const char* operation, std::span<const std::pair<std::string, Tensor>> tensors,
+                   bool exactly, const char* subject, const char* advice) {
+  std::string own;
+  for (const auto& entry : tensors) {
+    const Digest digest = digest_of(entry.second);
+    own += pack(digest.hash, digest.sum, digest.magnitude);
+  }
+  const std::vector<std::string> notes =
+      group.exchange(operation, fmt::format("a comparison of {} parameters", tensors.size()), own);
+  std::vector<Unpacker> ranks(notes.begin(), notes.end());
+  for (const auto& entry : tensors) {
+    const Digest first = read_digest(ranks[0]);
+    for (std::size_t rank = 1; rank < ranks.size(); ++rank) {
+      const Digest other = read_digest(ranks[rank]);
+      require(other.hash == first.hash || (!exactly && close(first, other)),
+              "{}: the {} {} differs between rank 0 and rank {} (its elements sum to {} and {}). {}", operation,
+              subject, entry.first, rank, first.sum, other.sum, advice);
+    }
+  }
 }
 
 }  // namespace
@@ -100,6 +122,7 @@ Reducer::Changes Reducer::take_changes() {
     const std::uint64_t version = impl(parameter.tensor).storage->version;
     const std::uint64_t change = version - std::exchange(parameter.version, version);
     changes.written += change != 0 ? 1 : 0;
+    if (change != 0 && parameter.partial) changes.midway = true;
     if (change == 0 || change == parameter.usual_change) continue;
     // The first pass sees the change that wrapping made, which says nothing about the optimizer's.
     parameter.usual_change = passes_ == 0 ? 0 : change;
@@ -111,24 +134,19 @@ Reducer::Changes Reducer::take_changes() {
 
 void compare_weights(Group& group, const char* operation, std::span<const std::pair<std::string, Tensor>> parameters,
                      bool exactly) {
-  std::string own;
-  for (const auto& entry : parameters) {
-    const Digest digest = digest_of(entry.second);
-    own += pack(digest.hash, digest.sum, digest.magnitude);
+  require_alike(group, operation, parameters, exactly, "parameter",
+                "Load, change and optimize the weights alike on every rank, or broadcast them afterwards. Step only "
+                "after a backward() outside no_sync.");
+}
+
+void compare_earlier_gradients(Group& group, std::span<const Tracked> parameters) {
+  std::vector<std::pair<std::string, Tensor>> gradients;
+  for (const Tracked& parameter : parameters) {
+    if (parameter.fresh) gradients.emplace_back(parameter.name, parameter.tensor.grad());
   }
-  const std::vector<std::string> notes =
-      group.exchange(operation, fmt::format("a comparison of {} parameters", parameters.size()), own);
-  std::vector<Unpacker> ranks(notes.begin(), notes.end());
-  for (const auto& entry : parameters) {
-    const Digest first = read_digest(ranks[0]);
-    for (std::size_t rank = 1; rank < ranks.size(); ++rank) {
-      const Digest other = read_digest(ranks[rank]);
-      require(other.hash == first.hash || (!exactly && close(first, other)),
-              "{}: the parameter {} differs between rank 0 and rank {} (its elements sum to {} and {}). Load, change "
-              "and optimize the weights alike on every rank, or broadcast them afterwards.",
-              operation, entry.first, rank, first.sum, other.sum);
-    }
-  }
+  require_alike(group, "backward", gradients, false, "earlier gradient of",
+                "It is from before the module was wrapped, so how to join the ranks' values is unknown. Call "
+                "zero_grad(), or keep one wrapper from no_sync until the backward() after it.");
 }
 
 }  // namespace shoal::detail

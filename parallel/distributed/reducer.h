@@ -29,6 +29,7 @@ struct Tracked {
   const Wrapping* wrapping = nullptr;  // the first that has it
   // While this is set, the true gradient is the sum of grad() over the ranks. Otherwise every rank holds it whole.
   bool partial = false;
+  bool fresh = true;               // no pass has seen it, so any gradient that it has is from before the wrapping
   std::uint64_t version = 0;       // of the data, at the last pass
   std::uint64_t usual_change = 0;  // of the version, between two passes: the optimizer's
 };
@@ -52,6 +53,7 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   struct Changes {
     std::uint64_t written = 0;  // how many parameters; ranks that differ in this have taken different steps
     bool suspect = false;       // something new has written to them, such as load_state_dict, or a check is overdue
+    bool midway = false;        // one was written while its gradient was partial, as by a step under no_sync
   };
   Changes take_changes();
 
@@ -69,9 +71,12 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
 struct ForwardCall {
   std::weak_ptr<const Wrapping> wrapping;
   std::int64_t rows = 0;
-  bool from_loss = false;  // from loss(), which does its own weighting
-  bool chained = false;    // its input was computed by other ops that need gradients
+  bool from_loss = false;  // from loss(), whose result is exact under any shares
+  bool chained = false;    // its input was computed from the output of another call
 };
+
+// The name of the last node of loss().
+inline constexpr const char* joined_loss = "loss()";
 
 // The Watch on a wrapped parameter, or on the nodes of a call.
 struct Mark final : Watch {
@@ -87,5 +92,7 @@ struct Mark final : Watch {
 // than the rounding of unlike processors can explain.
 void compare_weights(Group& group, const char* operation, std::span<const std::pair<std::string, Tensor>> parameters,
                      bool exactly);
+// The same, not exactly, for the gradients of the fresh parameters. No gradient counts as zeros.
+void compare_earlier_gradients(Group& group, std::span<const Tracked> parameters);
 
 }  // namespace shoal::detail

@@ -1,5 +1,6 @@
 // DistributedDataParallel outside the backward pass: wrapping a module, and what is current during a forward call.
 #include <algorithm>
+#include <unordered_set>
 
 #include "ops/index.h"
 #include "ops/math.h"
@@ -41,6 +42,21 @@ void require_same_model(Group& group, const std::string& description) {
   const auto shown = [](std::string_view line) { return line.empty() ? "nothing more" : line; };
   fail("{}: the ranks' models differ: rank 0 has {} where rank {} has {}. Build the same model on every rank.",
        wrapper_name, shown(expected), other - all.begin(), shown(found));
+}
+
+// Whether a call of a wrapper has had a part in computing `tensor`.
+bool descends_from_call(const Tensor& tensor) {
+  if (!tensor.requires_grad()) return false;
+  std::vector<Node*> left{impl(tensor).edge.node.get()};
+  std::unordered_set<const Node*> seen;
+  while (!left.empty()) {
+    Node* node = left.back();
+    left.pop_back();
+    if (node == nullptr || node->as_leaf() != nullptr || !seen.insert(node).second) continue;
+    if (dynamic_cast<const Mark*>(node->watch.get()) != nullptr) return true;
+    for (const Edge& edge : node->inputs) left.push_back(edge.node.get());
+  }
+  return false;
 }
 
 // BatchNorm's peers are the ranks. The layer's name is part of the call, so two layers are never mixed up.
@@ -156,7 +172,7 @@ std::shared_ptr<void> Distributed::enter(const std::vector<Found>& arguments, bo
   if (first != arguments.end()) {
     const Tensor& data = *first->tensor;
     if (data.dim() > 0) call.rows = data.size(0);
-    call.chained = data.requires_grad() && impl(data).edge.node->as_leaf() == nullptr;
+    call.chained = state.claim && descends_from_call(data);
   }
   for (const Found& found : arguments) {
     if (found.tensor->defined()) *found.tensor = found.tensor->to(state.group->device());
@@ -176,11 +192,11 @@ Tensor Distributed::join_loss(const Criterion& criterion, const Tensor& output, 
   const Tensor total = Parts::total(criterion, output, own_target, count);
   const Tensor parts = all_gather(state_->group, stack({total.to(DType::float64), count}).unsqueeze(0), " for loss()");
   const Tensor sums = sum(parts, 0);
-  Tensor loss = (sums[0] / sums[1].detach()).to(total.dtype());
-  if (!state_->wrapping.sums) return loss;
+  const Tensor loss = (sums[0] / sums[1].detach()).to(total.dtype());
   // Under Reduction::sum the pass gives every copy the weight 1.
-  return record("loss", loss.detach(), {loss},
-                [ranks = state_->group->size()](const Tensor& grad) { return Gradients{grad / ranks}; });
+  const int copies = state_->wrapping.sums ? state_->group->size() : 1;
+  return record(joined_loss, loss.detach(), {loss},
+                [copies](const Tensor& grad) { return Gradients{copies == 1 ? grad : grad / copies}; });
 }
 
 std::shared_ptr<void> Distributed::defer() const {

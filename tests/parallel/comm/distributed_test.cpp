@@ -1,89 +1,15 @@
 // DistributedDataParallel against one device that is given the whole batch. Every rank computes that reference itself.
 #include <atomic>
-#include <numeric>
 #include <random>
 
-#include "tests/parallel/comm/groups.h"
+#include "tests/parallel/comm/pair.h"
 
 using namespace shoal;
+using namespace shoal::test::wrapped;
 using parallel::DistributedDataParallel;
-using parallel::DistributedOptions;
 using parallel::ProcessGroup;
 
 namespace {
-
-constexpr TensorOptions f64{.dtype = DType::float64};
-
-struct Net : nn::Module {
-  nn::Conv2d conv{1, 2, 2};
-  nn::BatchNorm2d norm{2};
-  nn::Linear hidden{8, 8}, extra{8, 8}, never{8, 8}, out{8, 3};
-  bool normalize = false, checkpointed = false;
-  SHOAL_MODULE(conv, norm, hidden, extra, never, out)
-
-  // `hidden` is used twice. `extra` adds to the rows that `gate` selects, and is left out if there is no gate.
-  Tensor forward(const Tensor& x, const std::optional<Tensor>& gate = {}) {
-    const auto body = [this](const Tensor& image) {
-      return hidden(tanh(hidden((normalize ? norm(conv(image)) : conv(image)).flatten(1))));
-    };
-    const Tensor h = checkpointed ? autograd::checkpoint(body, x) : body(x);
-    return out(gate ? h + extra(h) * *gate : h);
-  }
-};
-
-Net make_net(std::uint64_t seed, bool normalize) {
-  manual_seed(seed);
-  Net net;
-  net.normalize = normalize;
-  net.to(DType::float64);
-  return net;
-}
-
-// The same batch on every rank, and this rank's rows of it.
-struct Data {
-  Data(const ProcessGroup& group, const std::vector<std::int64_t>& rows, std::uint64_t seed = 99)
-      : first(std::accumulate(rows.begin(), rows.begin() + group.rank(), std::int64_t{0})), count(rows[group.rank()]) {
-    const std::int64_t total = std::accumulate(rows.begin(), rows.end(), std::int64_t{0});
-    manual_seed(seed);
-    x = randn({total, 1, 3, 3}, f64);
-    y = randn({total, 3}, f64);
-  }
-  Tensor own(const Tensor& all) const { return all.narrow(0, first, count); }
-  std::int64_t first, count;
-  Tensor x, y;
-};
-
-// 4, 3, 0, 4, 3, 0, ...
-std::vector<std::int64_t> uneven(const ProcessGroup& group, int shift = 0) {
-  std::vector<std::int64_t> rows(group.size());
-  for (int rank = 0; rank < group.size(); ++rank) rows[rank] = std::array{4, 3, 0}.at((rank + shift) % 3);
-  return rows;
-}
-
-// A wrapped model, built from a seed of this rank's own, beside a plain one with rank 0's.
-struct Pair {
-  explicit Pair(const ProcessGroup& group, bool normalize = false, DistributedOptions options = {})
-      : plain(make_net(0, normalize)), net(make_net(group.rank(), normalize)), ddp(net, group, options) {}
-
-  void check() {
-    const StateDict expected = plain.state_dict();
-    for (const auto& entry : net.state_dict()) {
-      INFO(entry.first);
-      const Tensor &own = entry.second, &reference = expected.at(entry.first);
-      CHECK(allclose(own, reference, 1e-8, 1e-10));
-      CHECK(own.grad().defined() == reference.grad().defined());
-      if (own.grad().defined() && reference.grad().defined())
-        CHECK(allclose(own.grad(), reference.grad(), 1e-8, 1e-10));
-    }
-  }
-  void backward(const Data& data) {
-    mse_loss(plain.forward(data.x), data.y).backward();
-    mse_loss(ddp(data.own(data.x)), data.own(data.y)).backward();
-  }
-
-  Net plain, net;
-  DistributedDataParallel<Net> ddp;
-};
 
 Tensor penalty(const Net& net) { return sum(net.out.weight * net.out.weight) * 0.1; }
 
@@ -116,13 +42,25 @@ TEST_CASE("D2 shards of 4, 3 and 0 rows, with a penalty and a learned factor in 
   on_every_group([](ProcessGroup& group) {
     for (const bool normalize : {false, true}) {
       Pair pair(group, normalize);
-      const Data data(group, uneven(group));
+      // With three ranks or more, rank 0 or rank 2 has no rows.
+      const Data data(group, uneven(group, normalize && group.size() == 4 ? 2 : 0));
+      // One factor is used nowhere else, and one also below BatchNorm.
       const auto loss = [&](const Net& net, const Tensor& error) {
-        return (normalize ? error : error * exp(net.never.bias[0])) + penalty(net);
+        return error * exp(net.never.bias[0] - net.conv.bias[0]) + penalty(net);
       };
-      loss(pair.plain, mse_loss(pair.plain.forward(data.x), data.y)).backward();
-      loss(pair.net, mse_loss(pair.ddp(data.own(data.x)), data.own(data.y))).backward();
-      pair.check();
+      for (int pass = 0; pass < 3; ++pass) {  // the last adds to gradients that are partial
+        const auto backward = [&] {
+          loss(pair.net, mse_loss(pair.ddp(data.own(data.x)), data.own(data.y))).backward();
+        };
+        loss(pair.plain, mse_loss(pair.plain.forward(data.x), data.y)).backward();
+        if (pass == 1) {
+          const auto no_sync = pair.ddp.no_sync();
+          backward();
+        } else {
+          backward();
+          pair.check();
+        }
+      }
     }
   });
 }
