@@ -20,6 +20,11 @@ foreach name, suite_sources : suites
   test_programs += {name: program}
   test(name, program, suite: 'cpu', timeout: 600)
 endforeach
+foreach setting : ['OMP_DYNAMIC=true', 'OMP_THREAD_LIMIT=1']
+  test('ops under ' + setting, test_programs['ops'], args: '--test-case=*OpenMP*', env: setting, suite: 'cpu')
+endforeach
+test('a tensor of 2 GiB', test_programs['engine'], args: '--test-case=*2^31*', env: 'SHOAL_TEST_LARGE=1', suite: 'large',
+  timeout: 120)
 subdir('parallel/launch')
 subdir('cuda')
 subdir('examples')

@@ -190,7 +190,7 @@ TEST_CASE("one shape run from several threads at once is right") {
   CHECK(found == std::vector<std::string>(3));
 }
 
-// tests/ops/meson.build runs this again under OMP_DYNAMIC and OMP_THREAD_LIMIT.
+// tests/meson.build runs this again under OMP_DYNAMIC and OMP_THREAD_LIMIT.
 TEST_CASE("results hold when OpenMP would grant fewer threads than asked") {
   for (const int count : {8, 1, 2}) {
     const Threads threads(count);
