@@ -18,6 +18,10 @@ endif
 
 threads_dep = dependency('threads')
 fmt_dep = dependency('fmt', include_type: 'system')
+if fmt_dep.version().version_compare('>=11')
+  # The sources include <fmt/core.h>, which compiles quickly and in older versions has fmt::format.
+  fmt_dep = declare_dependency(dependencies: fmt_dep, compile_args: '-includefmt/format.h')
+endif
 json_dep = dependency('nlohmann_json', include_type: 'system')
 cli_dep = dependency('CLI11', include_type: 'system')
 openmp_dep = get_option('openmp') ? dependency('openmp') : dependency('', required: false)
