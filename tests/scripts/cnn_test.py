@@ -27,7 +27,7 @@ def write_set(folder, name, count):
 class Cnn(unittest.TestCase):
     def setUp(self):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        write_set(self.folder, "train", 150)
+        write_set(self.folder, "train", 400)
         write_set(self.folder, "t10k", 40)
 
     def run_cnn(self, *flags, devices="2"):
@@ -58,7 +58,7 @@ class Cnn(unittest.TestCase):
         self.assert_error(self.run_cnn(devices="cpu:0,gpu"), '"gpu" is not a device')
         self.assert_error(self.run_cnn("--resume", self.folder / "absent"), "absent")
         images, labels = self.folder / "train-images-idx3-ubyte", self.folder / "train-labels-idx1-ubyte"
-        labels.write_bytes(labels.read_bytes()[:8] + bytes([10] * 150))
+        labels.write_bytes(labels.read_bytes()[:8] + bytes([10] * 400))
         self.assert_error(self.run_cnn(), "class 10 is out of range")
         images.write_bytes(images.read_bytes()[:1000])
         self.assert_error(self.run_cnn(), images.name)
