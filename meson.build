@@ -11,6 +11,9 @@ add_project_arguments('-DSHOAL_VERSION="@0@"'.format(meson.project_version()), l
 core_args = cxx.get_supported_arguments('-fopenmp-simd', '-fno-math-errno', '-fno-trapping-math', '-fwrapv',
   '-fno-semantic-interposition', '-Wno-pass-failed', '-Wno-psabi')
 
+if cxx.get_id() == 'clang'
+  add_project_arguments('-Wno-deprecated-declarations', language: 'cpp')  # libstdc++ 12's own stable_sort sets it off
+endif
 # -O3 compiles three times as slowly for no gain: the loops that matter ask to be vectorized.
 if get_option('optimization') == '3'
   core_args += '-O2'

@@ -27,7 +27,8 @@ def flags_of(command: str) -> list[str]:
 
 
 def tidy(file: str, flags: list[str]) -> bool:
-    command = ["clang-tidy-19", "--quiet", f"../{file}", "--", *flags, "-Wno-unknown-warning-option"]
+    for_clang = ["-Wno-unknown-warning-option", "-Wno-deprecated-declarations"]  # as in meson.build
+    command = ["clang-tidy-19", "--quiet", f"../{file}", "--", *flags, *for_clang]
     result = subprocess.run(command, cwd=BUILD, capture_output=True, text=True, check=False)
     if result.returncode:
         print(f"{file}:\n{result.stdout or result.stderr}", flush=True)
