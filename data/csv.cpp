@@ -1,5 +1,5 @@
 // read_csv: one quick pass finds the rows, then blocks of them are converted side by side.
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <iconv.h>
 #include <strings.h>
 

@@ -2,7 +2,7 @@
 //
 //   regression --devices 2
 //   regression --csv houses.csv --target price
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <shoal.h>
 #include <strings.h>
 
