@@ -138,7 +138,7 @@ TEST_CASE("a user's function has its own gradient, which gradcheck judges") {
 
   const auto returning = [&](const std::vector<Tensor>& grads) {
     return sum(autograd::function(
-        "odd", {x}, [&] { return x; }, [=](auto&, auto&, auto&) { return grads; }));
+        "odd", {x}, [&] { return x.detach(); }, [=](auto&, auto&, auto&) { return grads; }));
   };
   CHECK_ERROR(returning({}).backward(), "odd", "0 gradients for 1");
   CHECK_ERROR(returning({ones({5})}).backward(), "odd", "[5]", "[2]");

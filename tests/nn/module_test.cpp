@@ -52,7 +52,8 @@ TEST_CASE("a module prints its tree and its parameter count") {
 
 TEST_CASE("a copy shares tensors, a clone does not, and listing two copies is an error") {
   const Block block;
-  const Block copy = block, own = nn::clone(block);
+  Block copy, own = nn::clone(block);
+  copy = block;
   nn::init::constant_(block.fc.bias, 3);
   CHECK_CLOSE(copy.fc.bias, full({2}, 3.0));
   CHECK(amax(own.fc.bias).item() < 1);
