@@ -111,7 +111,7 @@ TEST_CASE("replicas run at the same time, forward and backward") {
     all.arrive_and_wait();
     const Tensor y = self.layers[0](x);
     return autograd::function(
-        "meet", {y}, [&] { return y; },
+        "meet", {y}, [&] { return y.detach(); },
         [&](const Tensor& grad, auto&, auto&) {
           all.arrive_and_wait();
           return std::vector{grad};
