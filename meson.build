@@ -81,8 +81,9 @@ if get_option('examples') and not meson.is_subproject()
   subdir('bench')
   subdir('docs/lessons')
 endif
-doctest_dep = dependency('doctest', required: get_option('tests'), include_type: 'system')
-if doctest_dep.found() and not meson.is_subproject()
+# By its header: Debian's package has no .pc file, and its CMake config would need CMake.
+doctest_dep = declare_dependency()
+if not meson.is_subproject() and cxx.has_header('doctest/doctest.h', required: get_option('tests'))
   subdir('tests')
 else
   summary('Tests', 'no; they need doctest')
