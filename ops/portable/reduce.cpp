@@ -37,7 +37,8 @@ void find_largest(In out, In x, In maxima, Extent extent) {
       x.device(), extent, extent.length,
       [=] SHOAL_DEVICE(int64_t o, int64_t j, int64_t i) {
         const T value = from[(o * extent.length + j) * extent.inner + i];
-        return (value == top[o * extent.inner + i]) | (value != value) ? j : extent.length;
+        const bool chosen = value == top[o * extent.inner + i];
+        return chosen || value != value ? j : extent.length;
       },
       Combine<functor::Minimum>{}, [=] SHOAL_DEVICE(int64_t at, int64_t place) { to[at] = place; });
 }
