@@ -10,6 +10,12 @@ using namespace detail;
 
 namespace {
 
+// Uninitialized, and NHWC if `like` is: a joined or padded image then reaches the next convolution with no reorder.
+Tensor empty_lying_as(const Tensor& like, const Shape& shape) {
+  const bool nhwc = like.dim() == 4 && !is_contiguous(like) && has_strides(like, channels_last(like.shape()));
+  return empty(shape, nhwc ? channels_last(shape) : row_major(shape), like.dtype(), like.device());
+}
+
 // `message` formats a bad index and the limit.
 Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const Shape& shape, bool each,
             const char* message) {
@@ -44,8 +50,7 @@ Tensor cat(const std::vector<Tensor>& tensors, int dim) {
     starts.push_back(starts.back() + part.size(d));
   }
   const Shape shape = with_size(widest.shape(), d, starts.back());
-  const bool nhwc = widest.dim() == 4 && !is_contiguous(widest) && has_strides(widest, channels_last(widest.shape()));
-  Tensor out = empty(shape, nhwc ? channels_last(shape) : row_major(shape), widest.dtype(), widest.device());
+  Tensor out = empty_lying_as(widest, shape);
   std::vector<Tensor> parts;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     parts.push_back(tensors[i].to(out.dtype()));
@@ -114,8 +119,7 @@ Tensor pad(const Tensor& x, const Shape& before_after, double value) {
     for (int dim = 0; dim < padded.dim(); ++dim) padded = padded.narrow(dim, corner[dim], inner[dim]);
     return padded;
   };
-  const bool nhwc = x.dim() == 4 && !is_contiguous(x) && has_strides(x, channels_last(x.shape()));
-  const Tensor out = empty(shape, nhwc ? channels_last(shape) : row_major(shape), x.dtype(), x.device());
+  const Tensor out = empty_lying_as(x, shape);
   fill(out, value);
   copy_into(inside(out), kept);
   return op.record(out, {kept}, [inside](const Tensor& grad) { return Gradients{inside(grad)}; });
