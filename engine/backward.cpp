@@ -2,6 +2,7 @@
 // that recorded nodes runs its own, in that order, so replicas work side by side; and every sum of gradients follows
 // the order too, so a run repeats bit for bit.
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <memory_resource>
 #include <unordered_map>
@@ -17,6 +18,8 @@
 namespace shoal {
 namespace detail {
 namespace {
+
+thread_local bool pass_is_alone = false;  // whether this thread runs all the nodes of its pass
 
 // A gradient from another thread, which waits until its node runs.
 struct Letter {
@@ -72,7 +75,7 @@ class Pass {
 
  private:
   void plan() {
-    std::vector<Node*> found{root_.node.get()};
+    std::pmr::vector<Node*> found({root_.node.get()}, &arena_);
     steps_[found[0]];
     for (std::size_t i = 0; i < found.size(); ++i) {
       require(!found[i]->released,
@@ -117,6 +120,7 @@ class Pass {
     ThreadState& state = thread_state();
     const Scoped no_grad(state.recording, false);
     const Scoped inside(state.in_backward, true);
+    const Scoped alone(pass_is_alone, threads_.size() == 1);
     for (Node* node : order_) {
       Step& step = steps_.at(node);
       if (step.thread != thread) continue;
@@ -127,7 +131,7 @@ class Pass {
       }
       if (failed_) return;
       const Scoped device(state.device, node->outputs[0].device);
-      const Scoped threads(state.threads, node->as_leaf() && threads_.size() == 1 ? state.threads : node->threads);
+      const Scoped threads(state.threads, node->as_leaf() && pass_is_alone ? state.threads : node->threads);
       run_node(*node, step);
     }
   }
@@ -180,10 +184,11 @@ class Pass {
 
   Edge root_;
   bool retain_graph_;
-  std::pmr::monotonic_buffer_resource arena_{4096};
+  std::array<std::byte, 4096> room_;  // so that planning a small graph allocates nothing
+  std::pmr::monotonic_buffer_resource arena_{room_.data(), room_.size()};
   std::pmr::unordered_map<const Node*, Step> steps_{&arena_};
-  std::vector<Node*> order_;
-  std::vector<std::uint64_t> threads_;
+  std::pmr::vector<Node*> order_{&arena_};
+  std::pmr::vector<std::uint64_t> threads_{&arena_};
   int hook_turns_ = 0;  // hooks run one at a time, in the order
   std::atomic<int> hooks_done_ = 0;
   std::atomic<bool> failed_ = false;
@@ -193,6 +198,16 @@ class Pass {
 };
 
 }  // namespace
+
+bool add_to_leaf(const Node& node, std::size_t input, FunctionRef<void(const Tensor& sum)> add) {
+  Leaf* leaf = node.inputs[input].node->as_leaf();
+  if (!leaf || !leaf->hooks.empty() || !pass_is_alone) return false;  // threads would add in the order of arrival
+  const std::lock_guard lock(leaf->mutex);
+  if (leaf->frozen || !leaf->grad.defined() || !is_sole_owner(leaf->grad) || !is_contiguous(leaf->grad)) return false;
+  add(leaf->grad);
+  return true;
+}
+
 }  // namespace detail
 
 void Tensor::backward(const Tensor& grad, BackwardOptions options) const {

@@ -66,7 +66,9 @@ Tensor with_strides(const Tensor& tensor, const Shape& strides) {
   return copy;
 }
 
-Tensor as_contiguous(const Tensor& tensor) { return with_strides(tensor, row_major(tensor.shape())); }
+Tensor as_contiguous(const Tensor& tensor) {
+  return is_contiguous(tensor) ? tensor : with_strides(tensor, row_major(tensor.shape()));
+}
 
 Tensor filled(const Shape& shape, Scalar value, DType dtype, Device device) {
   Tensor tensor = empty(shape, dtype, device);

@@ -111,6 +111,7 @@ void connect(const std::shared_ptr<Node>& node, std::string name, std::span<cons
   node->thread = thread_number();
   node->threads = state.threads;
   node->watch = state.watch;
+  node->outputs.reserve(outputs.size());
   for (const Tensor& output : outputs) {
     TensorImpl& self = impl(output);
     self.requires_grad = is_floating(self.dtype);

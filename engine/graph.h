@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/function_ref.h"
 #include "engine/tensor_impl.h"
 #include "engine/thread_state.h"
 
@@ -73,6 +74,11 @@ class Leaf final : public Node {
 
 // The tensor's Leaf, made if need be and brought up to date with its layout; an Error that names `op` if an op made it.
 Leaf& leaf_of(const char* op, const Tensor& tensor);
+
+// For a node's backward(), which can add an input's gradient to a sum more cheaply than write it out. If the input is a
+// leaf with a row-major sum from earlier passes, and nothing could tell the difference, this calls add(sum) and is
+// true.
+bool add_to_leaf(const Node& node, std::size_t input, FunctionRef<void(const Tensor& sum)> add);
 
 // A number for this thread. Threads that first ask later get higher ones.
 std::uint64_t thread_number();

@@ -44,7 +44,7 @@ Shape row_major(const Shape& shape) {
 Shape dense_strides(const Tensor& tensor) {
   const TensorImpl& self = impl(tensor);
   Shape strides = row_major(self.shape);
-  if (has_strides(tensor, strides) || is_expanded(tensor)) return strides;
+  if (is_contiguous(tensor) || is_expanded(tensor)) return strides;
   for (int dim = 0; dim < tensor.dim(); ++dim) {
     std::int64_t stride = 1;
     for (int other = 0; other < tensor.dim(); ++other) {
@@ -59,6 +59,16 @@ bool has_strides(const Tensor& tensor, const Shape& strides) {
   const TensorImpl& self = impl(tensor);
   for (int dim = 0; dim < std::ssize(self.shape); ++dim) {
     if (self.shape[dim] != 1 && self.strides[dim] != strides[dim]) return self.numel == 0;
+  }
+  return true;
+}
+
+bool is_contiguous(const Tensor& tensor) {
+  const TensorImpl& self = impl(tensor);
+  std::int64_t stride = 1;
+  for (auto size = self.shape.end(), step = self.strides.end(); size != self.shape.begin(); stride *= *size) {
+    --size, --step;
+    if (*size != 1 && *step != stride) return self.numel == 0;
   }
   return true;
 }
@@ -111,12 +121,15 @@ using detail::impl;
 
 const Shape& Tensor::shape() const& { return impl(*this).shape; }
 Shape Tensor::shape() const&& { return impl(*this).shape; }
-std::int64_t Tensor::size(int dim) const { return shape()[detail::wrap_dim("size", dim, shape())]; }
+std::int64_t Tensor::size(int dim) const {
+  const Shape& sizes = impl(*this).shape;
+  return sizes.begin()[detail::wrap_dim("size", dim, sizes)];
+}
 int Tensor::dim() const { return static_cast<int>(shape().size()); }
 std::int64_t Tensor::numel() const { return impl(*this).numel; }
 DType Tensor::dtype() const { return impl(*this).dtype; }
 Device Tensor::device() const { return impl(*this).device; }
-Tensor Tensor::detach() const { return detail::Access::make(impl(*this)); }
+Tensor Tensor::detach() const { return detail::Access::make<const detail::Layout&>(impl(*this)); }
 
 void Tensor::require_one_element() const {
   detail::require(numel() == 1, "item: the tensor has shape {}, not one element. Reduce it, or use to_vector().",

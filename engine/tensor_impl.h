@@ -41,6 +41,9 @@ struct Edge {
 };
 
 struct TensorImpl : Layout {
+  explicit TensorImpl(const Layout& layout) : Layout(layout) {}
+  explicit TensorImpl(Layout&& layout) : Layout(std::move(layout)) {}
+
   Edge edge{};  // where this tensor's gradient goes: to the op that made it, or to its own Leaf
   bool requires_grad = false;
   const TensorImpl* origin = nullptr;  // of a replica's tensor: the module's own. Only ever compared.
@@ -50,9 +53,10 @@ struct TensorImpl : Layout {
 
 struct Access {
   static const std::shared_ptr<TensorImpl>& pointer(const Tensor& tensor) { return tensor.impl_; }
-  static Tensor make(Layout layout) {
+  template <class From = Layout>
+  static Tensor make(From&& layout) {
     Tensor tensor;
-    tensor.impl_ = std::make_shared<TensorImpl>(TensorImpl{std::move(layout)});
+    tensor.impl_ = std::make_shared<TensorImpl>(std::forward<From>(layout));
     return tensor;
   }
 };
@@ -87,8 +91,10 @@ Shape row_major(const Shape& shape);
 Shape dense_strides(const Tensor& tensor);
 // Whether the tensor lies in memory as these strides say; dimensions of size 1 do not count.
 bool has_strides(const Tensor& tensor, const Shape& strides);
-inline bool is_contiguous(const Tensor& tensor) { return has_strides(tensor, row_major(impl(tensor).shape)); }
-inline bool is_dense(const Tensor& tensor) { return has_strides(tensor, dense_strides(tensor)); }
+bool is_contiguous(const Tensor& tensor);
+inline bool is_dense(const Tensor& tensor) {
+  return is_contiguous(tensor) || has_strides(tensor, dense_strides(tensor));
+}
 // Whether expand() has made several elements share an address.
 bool is_expanded(const Tensor& tensor);
 // Whether this handle is the only way to reach its dense data, which may then be overwritten or kept.

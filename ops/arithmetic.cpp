@@ -43,13 +43,21 @@ Tensor widened(const Tensor& x, Scalar value) {
   return x.dtype() == DType::uint8 && beyond ? x.to(DType::int64) : x;
 }
 
-Tensor with_gradients(const Op& op, const functor::Binary& f, const Operands& in) {
+// The sum of a dense tensor over `divisor`, outside the graph.
+Tensor total(const Tensor& x, double divisor) {
+  Tensor out = empty({}, x);
+  kernels(x.device()).reduce(Reducer::sum, out, x, {1, x.numel(), 1}, divisor);
+  return out;
+}
+
+Tensor with_gradients(const Op& op, const functor::Binary& f, const Operands& in, std::optional<double> divisor = {}) {
   const bool needed = in.a.requires_grad() || in.b.requires_grad();
   return op.record(
-      in.apply(op, f), {in.a, in.b},
-      [f, a = Saved(in.a, needed), b = Saved(in.b, needed)](const Tensor& grad, const Node& node) {
+      divisor ? total(in.apply(op, f), *divisor) : in.apply(op, f), {in.a, in.b},
+      [f, divisor, a = Saved(in.a, needed), b = Saved(in.b, needed)](const Tensor& whole, const Node& node) {
         Gradients grads(2);
         const Tensor left = *a, right = *b;
+        const Tensor grad = divisor ? total(whole, *divisor).expand(left.shape()) : whole;
         for (const std::size_t i : {0, 1}) {
           if (!node.needs(i)) continue;
           grads[i] = empty_like(i == 0 ? left : right);
@@ -75,9 +83,10 @@ void require_masks(const char* name, const Tensor& a, const Tensor& b) {
 
 }  // namespace
 
-Tensor detail::floating_binary(const char* name, const functor::Binary& functor, const Tensor& a, const Tensor& b) {
+Tensor detail::floating_binary(const char* name, const functor::Binary& functor, const Tensor& a, const Tensor& b,
+                               std::optional<double> divisor) {
   const Op op(name, a, b);
-  return with_gradients(op, functor, Operands(op, a, b, true));
+  return with_gradients(op, functor, Operands(op, a, b, true), divisor);
 }
 
 Tensor operator+(const Tensor& a, const Tensor& b) {

@@ -78,15 +78,16 @@ Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOp
 Tensor randperm(std::int64_t n, TensorOptions options) {
   require(n >= 0, "randperm: n is {}, but must not be negative.", n);
   // A shuffle is sequential, so the host does it for every device.
-  std::vector<std::int64_t> order(static_cast<std::size_t>(count_elements({n})));
+  const Tensor shuffled = empty({n}, DType::int64, "cpu");
+  auto* order = data<std::int64_t>(shuffled);
   const Tensor points = rand({n}, {.dtype = DType::float64, .device = "cpu"});
   const auto* point = data<double>(points);
   for (std::int64_t i = 0; i < n; ++i) {
     const auto other = static_cast<std::int64_t>(point[i] * static_cast<double>(i + 1));
-    order[i] = order[other];
+    order[i] = other == i ? i : order[other];
     order[other] = i;
   }
-  return tensor(order, {n}, options);
+  return finish(shuffled.to(device_of(options)), options);
 }
 
 Tensor multinomial(const Tensor& probabilities, std::int64_t count) {
@@ -96,10 +97,8 @@ Tensor multinomial(const Tensor& probabilities, std::int64_t count) {
              "cannot draw {} from probabilities of shape {}. They must be [choices] or [rows, choices].", count,
              probabilities.shape());
   const Tensor rows = probabilities.detach().reshape({-1, probabilities.size(-1)});
-  const Tensor weights = empty(rows.shape(), DType::float64, rows.device());
-  copy_into(weights, rows);
   const Tensor out = empty({rows.size(0), count}, DType::int64, rows.device());
-  op->multinomial(out, weights, take_for(out));
+  op->multinomial(out, as_contiguous(rows), take_for(out));
   op->check_indices(out, rows.size(1), 0,
                     "multinomial: a row of the probabilities has a negative, infinite or NaN entry, or sums to 0. Were "
                     "they logits? Apply softmax first.");

@@ -72,11 +72,13 @@ struct AdamStep {
   /* `out` is dense. Each uses at most as many of the generator's blocks as `out` has elements, and two more. */       \
   KERNEL(random(In out, Generator generator, Distribution distribution, double a, double b))                           \
   KERNEL(random_integers(In out, Generator generator, std::int64_t low, std::int64_t high))                            \
-  /* `weights` is a float64 [rows, n] that it overwrites. A row that is no distribution gives -1. */                   \
+  /* `weights` is [rows, n]. A row that is no distribution gives -1. */                                                \
   KERNEL(multinomial(In out, In weights, Generator generator))                                                         \
   /* [M, K] by [K, N], or a batch of each. A matrix of a or b is row-major or column-major, maybe with gaps; the */    \
   /* batch stride is anything; no size is 0. `bias` is [N] or undefined. float32, float64 or int64. */                 \
   KERNEL(matmul(In out, In a, In b, In bias))                                                                          \
+  /* out += a b, for floating matrices as above and no batch. */                                                       \
+  KERNEL(add_matmul(In out, In a, In b))                                                                               \
   /* Images have NCHW shapes, lie in memory as NHWC and are not empty. `bias` may be undefined. */                     \
   KERNEL(conv2d(In out, In x, In weight, In bias, const Window& window))                                               \
   KERNEL(conv2d_input_grad(In out, In grad, In weight, const Window& window))                                          \

@@ -25,10 +25,9 @@ Tensor Loss::operator()(const Tensor& input, const Tensor& target, LossOptions o
           "{}: the input has shape {} but the target has {}, and broadcasting them would give a wrong loss. Reshape "
           "one, with squeeze() or unsqueeze() say.",
           name, input.shape(), target.shape());
-  const Tensor losses = floating_binary(name, functor, input, target);
-  return options.reduction == Reduction::mean  ? mean(losses)
-         : options.reduction == Reduction::sum ? sum(losses)
-                                               : losses;
+  if (options.reduction == Reduction::none) return floating_binary(name, functor, input, target);
+  const std::int64_t divisor = options.reduction == Reduction::mean ? input.numel() : 1;
+  return floating_binary(name, functor, input, target, static_cast<double>(divisor));
 }
 
 Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, CrossEntropyOptions options) const {

@@ -11,16 +11,25 @@ namespace {
 
 // The last two dimensions swapped, outside the graph.
 Tensor transposed(const Tensor& x) {
-  const auto swapped = [](const Shape& list) { return with_size(with_size(list, -1, list[-2]), -2, list[-1]); };
+  const auto swapped = [](const Shape& list) {
+    Shape result = list;
+    result.set(-1, list[-2]);
+    result.set(-2, list[-1]);
+    return result;
+  };
   return view(x, swapped(x.shape()), swapped(strides(x)));
 }
 
-bool lies_in_rows(const Tensor& x) {
-  return (x.size(-1) == 1 || strides(x)[-1] == 1) && (x.size(-2) == 1 || strides(x)[-2] >= x.size(-1));
+// Whether the elements along `inner` are adjacent, and those lines do not overlap.
+bool lies_along(const Tensor& x, int inner, int outer) {
+  const Shape &sizes = x.shape(), &steps = strides(x);
+  return (sizes[inner] == 1 || steps[inner] == 1) && (sizes[outer] == 1 || steps[outer] >= sizes[inner]);
 }
 
+bool lies_in_rows(const Tensor& x) { return lies_along(x, -1, -2); }
+
 // Libraries take matrices that lie in rows or in columns; anything else is copied.
-Tensor as_matrices(const Tensor& x) { return lies_in_rows(x) || lies_in_rows(transposed(x)) ? x : as_contiguous(x); }
+Tensor as_matrices(const Tensor& x) { return lies_in_rows(x) || lies_along(x, -2, -1) ? x : as_contiguous(x); }
 
 // [M, K] by [K, N], or a batch of each, outside the graph.
 Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
@@ -47,6 +56,13 @@ Tensor recorded_product(const Op& op, const Tensor& a, const Tensor& b) {
                      return Gradients{node.needs(0) ? product_in(a_rows, grad, transposed(*right)) : Tensor(),
                                       node.needs(1) ? product_in(b_rows, transposed(*left), grad) : Tensor()};
                    });
+}
+
+// The gradient of a layer's weights. With micro-batches it is added straight to what they have accumulated.
+Tensor weight_gradient(const Node& node, const Tensor& grad, const Tensor& x) {
+  const Tensor a = transposed(grad);
+  const auto add = [&](const Tensor& sum) { kernels(x.device()).add_matmul(sum, a, as_matrices(x)); };
+  return a.numel() != 0 && x.numel() != 0 && add_to_leaf(node, 1, add) ? Tensor() : product(a, x);
 }
 
 Shape batch_of(const Tensor& x) { return without_dim(without_dim(x.shape(), x.dim() - 1), x.dim() - 2); }
@@ -97,7 +113,7 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
       [x = saved_for(weight, x), w = saved_for(x, weight)](const Tensor& grad, const Node& node) {
         const Tensor g = as_matrices(grad);
         return Gradients{node.needs(0) ? product(g, *w) : Tensor(),
-                         node.needs(1) ? product(transposed(g), *x) : Tensor(), node.needs(2) ? sum(g, 0) : Tensor()};
+                         node.needs(1) ? weight_gradient(node, g, *x) : Tensor(), node.needs(2) ? sum(g, 0) : Tensor()};
       });
   return input.dim() == 2 ? out : out.reshape(with_size(input.shape(), -1, weight.size(0)));
 }

@@ -64,7 +64,9 @@ Shape with_dim(const Shape& shape, int dim, std::int64_t size);
 // Strides that put dimension 1 innermost: NHWC for an image.
 Shape channels_last(const Shape& shape);
 
-// A recorded op of two floating tensors that broadcast, for a functor that has its gradients.
-Tensor floating_binary(const char* name, const functor::Binary& functor, const Tensor& a, const Tensor& b);
+// A recorded op of two floating tensors that broadcast, for a functor that has its gradients. With a divisor, the
+// result is the sum of its elements over that.
+Tensor floating_binary(const char* name, const functor::Binary& functor, const Tensor& a, const Tensor& b,
+                       std::optional<double> divisor = {});
 
 }  // namespace shoal::detail

@@ -42,6 +42,7 @@ Tensor run(const Op& op, Reducer reducer, const Tensor& input, const Plan& plan,
   const Tensor x = is_floating(input.dtype()) ? input : input.to(DType::int64);
   const Shape layout = dense_strides(x);
   std::vector<int> order;  // innermost first
+  order.reserve(Shape::max_size);
   for (int dim = x.dim() - 1; dim >= 0; --dim) {
     if (x.size(dim) == 1) continue;
     order.insert(std::find_if(order.begin(), order.end(), [&](int other) { return layout[other] > layout[dim]; }), dim);

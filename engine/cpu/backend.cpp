@@ -70,22 +70,26 @@ class CpuBackend final : public Backend {
   void transfer(const Tensor& to, const Tensor& from) override { upload(to, data(from)); }
 
   void copy(const Tensor& to, const Tensor& from) override {
-    const bool floats = to.dtype() == DType::float32 && from.dtype() == DType::float32;
-    if (floats && copy_transposed(StridedLoops({&to, &from}))) return;
+    if (to.dtype() == from.dtype()) {
+      const StridedLoops loops({&to, &from});
+      if (to.dtype() == DType::float32 && copy_transposed(loops)) return;
+      return for_each_run(loops, 1, [&](std::byte* const* at, std::int64_t count) {
+        std::memmove(at[0], at[1], static_cast<std::size_t>(count * loops.widths[0]));
+      });
+    }
     dispatch(to.dtype(), [&]<class To>(To) {
       dispatch(from.dtype(), [&]<class From>(From) {
-        map_on_cpu<To, From>([](From value) { return convert<To>(value); }, 1, to, from);
+        map_on_cpu<To, From>([](From value) { return convert<To>(value); }, to, from);
       });
     });
   }
 
   void fill(const Tensor& to, Scalar value) override {
-    dispatch(to.dtype(), [&]<class T>(T) { map_on_cpu<T>([value = value.as<T>()] { return value; }, 1, to); });
+    dispatch(to.dtype(), [&]<class T>(T) { map_on_cpu<T>([value = value.as<T>()] { return value; }, to); });
   }
 
   void add(const Tensor& to, const Tensor& a, const Tensor& b) override {
-    dispatch_floating(to.dtype(),
-                      [&]<class T>(T) { map_on_cpu<T, T, T>([](T x, T y) { return x + y; }, 1, to, a, b); });
+    dispatch_floating(to.dtype(), [&]<class T>(T) { map_on_cpu<T, T, T>([](T x, T y) { return x + y; }, to, a, b); });
   }
 
   const Kernels* kernels() const override { return nullptr; }

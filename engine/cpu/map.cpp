@@ -7,7 +7,8 @@
 namespace shoal::detail {
 namespace {
 
-constexpr std::int64_t buffer_size = 256;  // elements
+constexpr std::int64_t buffer_size = 1024;   // elements
+constexpr std::int64_t scattered_run = 256;  // so that the cache lines of a transposed operand last for a band
 constexpr std::int64_t band_size = 16;     // rows that go together, so that a transposed operand uses whole cache lines
 constexpr std::int64_t piece_size = 8192;  // of a long row. Fixed, so that the thread count cannot move a loop's tail.
 
@@ -18,6 +19,15 @@ void move_elements(std::byte* to, std::int64_t to_stride, const std::byte* from,
     std::array<std::byte, 32> pattern;
     for (std::size_t at = 0; at < pattern.size(); at += width) std::memcpy(&pattern[at], from, width);
     for (; count >= std::int64_t{32 / width}; count -= 32 / width, to += 32) std::memcpy(to, pattern.data(), 32);
+  }
+  if (width == 4 && from_stride == -4 && to_stride == 4) {  // for flip(), from the end: processors prefetch upwards
+    for (; count >= 4; count -= 4) {
+      using Four = std::uint32_t __attribute__((vector_size(16)));
+      Four values;
+      std::memcpy(&values, from - 4 * (count - 1), 16);
+      values = __builtin_shufflevector(values, values, 3, 2, 1, 0);
+      std::memcpy(to + 4 * (count - 4), &values, 16);
+    }
   }
 #pragma GCC unroll 4
   for (std::int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_stride, from + i * from_stride, width);
@@ -36,12 +46,15 @@ class Walker {
   using Pointers = std::array<std::byte*, StridedLoops::max_operands>;
 
   Walker(const StridedLoops& loops, Run run) : loops_(loops), run_(run) {
-    for (int k = 0; k < loops.operands; ++k) direct_ = direct_ && adjacent(k);
+    for (int k = 0; k < loops.operands; ++k) {
+      direct_ = direct_ && adjacent(k);
+      if (loops.strides[k][0] > loops.widths[k]) buffered_run_ = scattered_run;
+    }
   }
 
   // `columns` elements of each of `rows` rows.
   void walk(const Pointers& corner, std::int64_t rows, std::int64_t columns) {
-    const std::int64_t step = direct_ ? columns : buffer_size;
+    const std::int64_t step = direct_ ? columns : buffered_run_;
     for (std::int64_t column = 0; column < columns; column += step) {
       Pointers at{};
       for (int k = 0; k < loops_.operands; ++k) at[k] = corner[k] + column * loops_.strides[k][0];
@@ -75,6 +88,7 @@ class Walker {
   const StridedLoops& loops_;
   Run run_;
   bool direct_ = true;
+  std::int64_t buffered_run_ = buffer_size;
   Pointers held_{};
   std::array<std::int64_t, StridedLoops::max_operands> held_count_{};
   alignas(64) std::byte buffers_[StridedLoops::max_operands][buffer_size * 8];
@@ -85,6 +99,11 @@ class Walker {
 void for_each_run(const StridedLoops& loops, std::int64_t cost, Run run) {
   if (loops.numel == 0) return;
   const std::int64_t columns = loops.sizes[0];
+  if (loops.rank == 1 && columns <= piece_size) {  // a small tensor's whole time would go on the divisions below
+    Walker::Pointers first{};
+    std::copy_n(loops.first, loops.operands, first.begin());
+    return Walker(loops, run).walk(first, 1, columns);
+  }
   const std::int64_t rows = loops.rank > 1 ? loops.sizes[1] : 1;
   const std::int64_t pieces = (columns + piece_size - 1) / piece_size;
   const std::int64_t bands = (rows + band_size - 1) / band_size;

@@ -2,6 +2,7 @@
 // other strides through small buffers.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -23,7 +24,8 @@ void map_run(F f, std::int64_t count, Out* out, const In*... in) {
 
 // out = f(in...) for tensors of one shape, whose elements are Out and In.... An input may be `out` itself.
 template <class Out, class... In, class F, class... Tensors>
-void map_on_cpu(F f, std::int64_t cost, const Tensor& out, const Tensors&... in) {
+void map_on_cpu(F f, const Tensor& out, const Tensors&... in) {
+  constexpr std::int64_t cost = std::max<std::size_t>(sizeof...(In), 1);
   for_each_run(StridedLoops({&out, &in...}), cost, [&](std::byte* const* pointers, std::int64_t count) {
     [&]<std::size_t... k>(std::index_sequence<k...>) {
       vectorized([&] {

@@ -24,6 +24,11 @@ cpu::Matrix matrix(const Tensor& x) {
   return {data<float>(x), x.dim() == 3 ? strides(x)[0] : 0, strides(x)[-2], strides(x)[-1]};
 }
 
+cpu::Product product_of(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias) {
+  const std::int64_t batch = out.dim() == 3 ? out.size(0) : 1;
+  return {data<float>(out), matrix(a), matrix(b), data<float>(bias), batch, out.size(-2), out.size(-1), a.size(-1)};
+}
+
 #ifdef SHOAL_ONEDNN
 constexpr bool have_onednn = true;
 #else
@@ -50,14 +55,17 @@ class Tuned final : public Reference {
  public:
   void matmul(In out, In a, In b, In bias) const override {
     if (!is_float32(out)) return Reference::matmul(out, a, b, bias);
-    const cpu::Product p{data<float>(out), matrix(a),    matrix(b), data<float>(bias), out.dim() == 3 ? out.size(0) : 1,
-                         out.size(-2),     out.size(-1), a.size(-1)};
+    const cpu::Product p = product_of(out, a, b, bias);
     if (p.batch == 1 && (p.rows == 1 || p.columns == 1)) return cpu::vector_product(p);
     if (ours_can_win() && cpu::suits_thin_product(p)) return cpu::thin_product(p, out.device());
     if constexpr (have_onednn) {
       if (p.rows * p.columns > (1 << 21) / p.depth) return cpu::onednn::product(p, out.device());
     }
     cpu::small_product(p);
+  }
+  void add_matmul(In out, In a, In b) const override {
+    if (is_float32(out) && ours_can_win() && cpu::add_thin_product(product_of(out, a, b, {}), out.device())) return;
+    Reference::add_matmul(out, a, b);
   }
 
   void conv2d(In out, In x, In weight, In bias, const Window& window) const override {

@@ -29,7 +29,7 @@ namespace shoal::detail::cpu::launch {
 // out = f(in...) for tensors of one shape and any strides, whose elements are Out and In....
 template <class Out, class... In, class F, class... Tensors>
 void map(F f, const Tensor& out, const Tensors&... in) {
-  map_on_cpu<Out, In...>(f, 1, out, in...);
+  map_on_cpu<Out, In...>(f, out, in...);
 }
 
 // f(i) for every i below `count`, in any order. One call is about `cost` operations.

@@ -3,19 +3,14 @@
 // in its order in memory, and fetch its next part while they multiply. The thin ones stay in the second-level cache.
 #include <algorithm>
 
-#include "engine/cpu/threads.h"
-#include "engine/tensor_impl.h"
 #include "ops/cpu/tile.h"
+#include "ops/portable/portable.h"
 
 namespace shoal::detail::cpu {
 namespace {
 
-using std::int64_t;
-
 constexpr int64_t line = 16;        // floats in a cache line
 constexpr int64_t thin_rows = 128;  // at most
-
-int64_t parts_of(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 Matrix from(Matrix m, int64_t row, int64_t column) {
   m.first += row * m.row_stride + column * m.column_stride;
@@ -31,7 +26,7 @@ class Prefetch {
         row_(top),
         bottom_(bottom),
         columns_(columns),
-        lines_(parts_of((bottom - top) * parts_of(columns, line), calls)) {}
+        lines_(ceil_div((bottom - top) * ceil_div(columns, line), calls)) {}
 
   void some() {
     for (int64_t i = 0; i < lines_ && row_ < bottom_; ++i) {
@@ -54,90 +49,132 @@ void pack_all(float* panels, const Matrix& m, int64_t depth, int64_t columns) {
   });
 }
 
-// Writes a tile's real part to the output, with the bias.
-void finish(const Product& p, const Matrix& tile, int64_t top, int64_t rows, int64_t left, int64_t columns) {
-  for (int64_t i = 0; i < rows; ++i) {
-    float* out = p.out + (top + i) * p.columns + left;
-    for (int64_t j = 0; j < columns; ++j) out[j] = *from(tile, i, j).first + (p.bias ? p.bias[left + j] : 0);
+// Copies a block of m into rows that lie `stride` apart.
+void copy_block(float* to, int64_t stride, const Matrix& m, int64_t rows, int64_t columns) {
+  if (m.column_stride == 1 && columns >= lane_count) {
+    for (int64_t i = 0; i < rows; ++i)
+      for_vectors(columns, [&](int64_t j) { store(to + i * stride + j, load(from(m, i, j).first)); });
+  } else if (m.row_stride == 1 && std::min(rows, columns) >= lane_count) {
+    for_vectors(rows, [&](int64_t i) {
+      for_vectors(columns, [&](int64_t j) {
+        transpose_eight(to + i * stride + j, stride, from(m, i, j).first, m.column_stride);
+      });
+    });
+  } else {
+    for (int64_t i = 0; i < rows; ++i) {
+      for (int64_t j = 0; j < columns; ++j) to[i * stride + j] = *from(m, i, j).first;
+    }
   }
+}
+
+void add_block(float* to, int64_t to_stride, const float* first, int64_t stride, int64_t rows, int64_t columns) {
+  for (int64_t i = 0; i < rows; ++i, to += to_stride, first += stride) {
+    int64_t j = 0;
+    for (; j + lane_count <= columns; j += lane_count) store(to + j, load(to + j) + load(first + j));
+    for (; j < columns; ++j) to[j] += first[j];
+  }
+}
+
+// Writes a finished block to the output, with the bias.
+void finish(const Product& p, const Matrix& block, int64_t top, int64_t rows, int64_t left, int64_t columns) {
+  float* out = p.out + top * p.columns + left;
+  copy_block(out, p.columns, block, rows, columns);
+  if (p.bias) add_block(out, p.columns, p.bias + left, 0, rows, columns);
 }
 
 // b lies in columns, as in a layer's forward pass. Computes the transpose, six columns of b at a time and unpacked.
 void stream_columns(const Product& p, float* panels) {
-  constexpr int64_t run = 256;
+  constexpr int64_t run = 128, group = 8 * tile_rows;  // a group fills whole cache lines of the output
   const Matrix large = p.b.transposed();
   pack_all(panels, p.a.transposed(), p.depth, p.rows);
-  parallel_for(parts_of(p.columns, tile_rows), p.rows * p.depth, [&](int64_t begin, int64_t end) {
+  parallel_for(ceil_div(p.columns, group), p.rows * p.depth, [&](int64_t begin, int64_t end) {
     vectorized([&] {
-      for (int64_t j = begin * tile_rows; j < end * tile_rows; j += tile_rows) {
-        const int64_t count = std::min(tile_rows, p.columns - j);
-        Prefetch next(large, j + count, std::min(j + 2 * tile_rows, p.columns), p.depth,
-                      parts_of(p.rows, tile_columns) * parts_of(p.depth, run));
-        for (int64_t i = 0; i < p.rows; i += tile_columns) {
-          float tile[tile_rows * tile_columns];
-          for (int64_t k = 0; k < p.depth; k += run) {
-            next.some();
-            multiply_tile(tile, tile_columns, k == 0 ? nullptr : tile, tile_columns, from(large, j, k), count,
-                          panels + i * p.depth + k * tile_columns, std::min(run, p.depth - k));
+      alignas(64) float sums[group * thin_rows];
+      for (int64_t left = begin * group; left < end * group; left += group) {
+        const int64_t right = std::min(left + group, p.columns);
+        for (int64_t j = left; j < right; j += tile_rows) {
+          const int64_t count = std::min(tile_rows, right - j);
+          Prefetch next(large, j + count, std::min(j + 2 * tile_rows, p.columns), p.depth,
+                        ceil_div(p.rows, tile_columns) * ceil_div(p.depth, run));
+          for (int64_t i = 0; i < p.rows; i += tile_columns) {
+            float* tile = sums + (j - left) * thin_rows + i;
+            for (int64_t k = 0; k < p.depth; k += run) {
+              next.some();
+              multiply_tile(tile, thin_rows, k == 0 ? nullptr : tile, thin_rows, from(large, j, k), count,
+                            panels + i * p.depth + k * tile_columns, std::min(run, p.depth - k));
+            }
           }
-          finish(p, {tile, 0, 1, tile_columns}, i, std::min(tile_columns, p.rows - i), j, count);
         }
+        finish(p, {sums, 0, 1, thin_rows}, 0, p.rows, left, right - left);
       }
     });
   });
 }
 
-// b lies in rows, as for the gradient of a layer's input. Each band of its rows adds to all of `sums`.
-void stream_rows(const Product& p, float* sums) {
+// Columns [left, right) of a product whose b lies in rows. Each band of those rows adds to all of `sums`.
+void sum_bands(const Product& p, float* sums, int64_t left, int64_t right) {
   constexpr int64_t band = 64;
-  parallel_for(parts_of(p.columns, tile_columns), p.rows * p.depth, [&](int64_t begin, int64_t end) {
-    vectorized([&] {
-      const int64_t left = begin * tile_columns, right = std::min(end * tile_columns, p.columns);
-      alignas(64) float panel[band * tile_columns], thin[thin_rows * band];
-      for (int64_t k = 0; k < p.depth; k += band) {
-        const int64_t depth = std::min(band, p.depth - k);
-        for (int64_t i = 0; i < p.rows; ++i) {  // rows that lie a power of two apart would evict each other
-          for (int64_t d = 0; d < depth; ++d) thin[i * band + d] = *from(p.a, i, k + d).first;
-        }
-        Prefetch next(from(p.b, 0, left), k + depth, std::min(k + 2 * band, p.depth), right - left,
-                      (end - begin) * parts_of(p.rows, tile_rows));
-        for (int64_t j = left; j < right; j += tile_columns) {
-          const int64_t columns = std::min(tile_columns, right - j);
-          float* strip = sums + j * p.rows;
-          pack(panel, from(p.b, k, j), depth, columns);
-          for (int64_t i = 0; i < p.rows; i += tile_rows) {
-            float* tile = strip + i * tile_columns;
-            next.some();
-            multiply_tile(tile, tile_columns, k == 0 ? nullptr : tile, tile_columns, {thin + i * band, 0, band, 1},
-                          std::min(tile_rows, p.rows - i), panel, depth);
-          }
-          if (k + depth == p.depth) finish(p, {strip, 0, tile_columns, 1}, 0, p.rows, j, columns);
-        }
+  alignas(64) float panel[band * tile_columns], thin[thin_rows * band];
+  for (int64_t k = 0; k < p.depth; k += band) {
+    const int64_t depth = std::min(band, p.depth - k);
+    copy_block(thin, band, from(p.a, 0, k), p.rows, depth);  // rows a power of two apart would evict each other
+    Prefetch next(from(p.b, 0, left), k + depth, std::min(k + 2 * band, p.depth), right - left,
+                  ceil_div(right - left, tile_columns) * ceil_div(p.rows, tile_rows));
+    for (int64_t j = left; j < right; j += tile_columns) {
+      const int64_t columns = std::min(tile_columns, right - j);
+      float* strip = sums + j * p.rows;
+      pack(panel, from(p.b, k, j), depth, columns);
+      for (int64_t i = 0; i < p.rows; i += tile_rows) {
+        float* tile = strip + i * tile_columns;
+        next.some();
+        multiply_tile(tile, tile_columns, k == 0 ? nullptr : tile, tile_columns, {thin + i * band, 0, band, 1},
+                      std::min(tile_rows, p.rows - i), panel, depth);
       }
+      if (k + depth == p.depth) finish(p, {strip, 0, tile_columns, 1}, 0, p.rows, j, columns);
+    }
+  }
+}
+
+// b lies in rows, as for the gradient of a layer's input.
+void stream_rows(const Product& p, float* sums) {
+  constexpr int64_t width = 512;  // so that the sums and two bands fit in the second-level cache
+  parallel_for(ceil_div(p.columns, tile_columns), p.rows * p.depth, [&](int64_t begin, int64_t end) {
+    vectorized([&] {
+      const int64_t right = std::min(end * tile_columns, p.columns);
+      for (int64_t left = begin * tile_columns; left < right; left += width)
+        sum_bands(p, sums, left, std::min(left + width, right));
     });
   });
 }
 
 // The output is the large one, as for the gradient of a layer's weights.
+template <bool adds>
 void stream_output(const Product& p, float* panels) {
   pack_all(panels, p.b, p.depth, p.columns);
-  parallel_for(parts_of(p.rows, tile_rows), p.columns * p.depth, [&](int64_t begin, int64_t end) {
+  parallel_for(ceil_div(p.rows, tile_rows), p.columns * p.depth, [&](int64_t begin, int64_t end) {
     vectorized([&] {
-      float thin[thin_rows * tile_rows], edge[tile_rows * tile_columns];
+      float thin[thin_rows * tile_rows], tile[tile_rows * tile_columns];
       for (int64_t i = begin * tile_rows; i < end * tile_rows; i += tile_rows) {
         const int64_t rows = std::min(tile_rows, p.rows - i);
         for (int64_t k = 0; k < p.depth; ++k) {
-          for (int64_t r = 0; r < rows; ++r) thin[k * tile_rows + r] = *from(p.a, i + r, k).first;
+          const float* column = from(p.a, i, k).first;
+          if (rows == tile_rows && p.a.row_stride == 1) {
+            std::memcpy(thin + k * tile_rows, column, tile_rows * sizeof(float));
+          } else {
+            for (int64_t r = 0; r < rows; ++r) thin[k * tile_rows + r] = column[r * p.a.row_stride];
+          }
         }
         Prefetch next({p.out, 0, p.columns, 1}, i + rows, std::min(i + 2 * tile_rows, p.rows), p.columns,
-                      parts_of(p.columns, tile_columns));
+                      ceil_div(p.columns, tile_columns));
         for (int64_t j = 0; j < p.columns; j += tile_columns) {
-          const bool whole = j + tile_columns <= p.columns;
+          const int64_t columns = std::min(tile_columns, p.columns - j);
+          const bool direct = columns == tile_columns && !adds;
+          float* out = p.out + i * p.columns + j;
           next.some();
-          multiply_tile(whole ? p.out + i * p.columns + j : edge, whole ? p.columns : tile_columns,
-                        whole && p.bias ? p.bias + j : nullptr, 0, {thin, 0, 1, tile_rows}, rows, panels + j * p.depth,
-                        p.depth);
-          if (!whole) finish(p, {edge, 0, tile_columns, 1}, i, rows, j, p.columns - j);
+          multiply_tile(direct ? out : tile, direct ? p.columns : tile_columns, direct && p.bias ? p.bias + j : nullptr,
+                        0, {thin, 0, 1, tile_rows}, rows, panels + j * p.depth, p.depth);
+          if (adds) add_block(out, p.columns, tile, tile_columns, rows, columns);
+          if (!adds && !direct) finish(p, {tile, 0, tile_columns, 1}, i, rows, j, columns);
         }
       }
     });
@@ -155,14 +192,14 @@ Plan plan_for(const Product& p) {
   const auto large = [](int64_t rows, int64_t columns) {
     return rows * columns >= 1 << 18 && std::min(rows, columns) >= 256;
   };
-  const auto padded = [](int64_t count) { return parts_of(count, tile_columns) * tile_columns; };
+  const auto padded = [](int64_t count) { return ceil_div(count, tile_columns) * tile_columns; };
   if (p.batch != 1) return {};
   if (p.rows <= thin_rows && large(p.depth, p.columns)) {
-    // A band of longer rows would leave the cache before its turn.
+    // On longer rows, oneDNN is often faster.
     if (p.b.column_stride == 1 && p.columns <= 2048) return {stream_rows, p.rows * padded(p.columns)};
     if (p.b.row_stride == 1) return {stream_columns, padded(p.rows) * p.depth};
   }
-  if (p.depth <= thin_rows && large(p.rows, p.columns)) return {stream_output, p.depth * padded(p.columns)};
+  if (p.depth <= thin_rows && large(p.rows, p.columns)) return {stream_output<false>, p.depth * padded(p.columns)};
   return {};
 }
 
@@ -177,6 +214,14 @@ void thin_product(const Product& p, Device device) {
   const Plan plan = plan_for(p);
   const Storage scratch(device, static_cast<std::size_t>(plan.scratch) * sizeof(float));
   plan.loop(p, static_cast<float*>(scratch.block));
+}
+
+bool add_thin_product(const Product& p, Device device) {
+  const Plan plan = plan_for(p);
+  if (plan.loop != stream_output<false> || !suits_thin_product(p)) return false;
+  const Storage scratch(device, static_cast<std::size_t>(plan.scratch) * sizeof(float));
+  stream_output<true>(p, static_cast<float*>(scratch.block));
+  return true;
 }
 
 }  // namespace shoal::detail::cpu

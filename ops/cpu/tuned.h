@@ -29,6 +29,8 @@ void vector_product(const Product& product);
 // For a large matrix that meets a few dozen rows, as a layer's weights meet a micro-batch.
 bool suits_thin_product(const Product& product);
 void thin_product(const Product& product, Device device);
+// out += a b, if `out` is the large one. False if it is not.
+bool add_thin_product(const Product& product, Device device);
 
 // `places` is uint8 or undefined, and there are at least 8 channels.
 void max_pool2d(const Tensor& out, const Tensor& places, const Tensor& x, const Window& window);

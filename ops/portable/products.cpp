@@ -1,5 +1,6 @@
 // Matrix products and convolutions as their definitions read. They check the tuned kernels, and serve the dtypes that
 // those leave out.
+#include "engine/copy.h"
 #include "ops/portable/image.h"
 
 namespace shoal::detail::SHOAL_BACKEND {
@@ -86,6 +87,12 @@ struct Convolution {
 
 void Portable::matmul(In out, In a, In b, In bias) const {
   dispatch_wide(out.dtype(), [&]<class T>(T) { multiply<T>(out, a, b, bias); });
+}
+
+void Portable::add_matmul(In out, In a, In b) const {
+  const Tensor product = empty(out.shape(), out);
+  matmul(product, a, b, {});
+  add_into(out, product);
 }
 
 void Portable::conv2d(In out, In x, In weight, In bias, const Window& window) const {

@@ -4,14 +4,11 @@
 namespace shoal::detail::SHOAL_BACKEND {
 namespace {
 
-SHOAL_DEVICE inline std::uint64_t join_words(std::uint32_t high, std::uint32_t low) {
-  return std::uint64_t{high} << 32 | low;
-}
-
 // In [0, 1).
 SHOAL_DEVICE inline float unit(std::uint32_t word) { return float(std::int32_t(word >> 8)) * 0x1p-24F; }
 SHOAL_DEVICE inline double unit(std::uint32_t high, std::uint32_t low) {
-  return double(join_words(high, low) >> 11) * 0x1p-53;
+  // The top 53 bits, in two parts because only conversions of 32-bit integers vectorize.
+  return double(std::int32_t(high >> 1)) * 0x1p-31 + double(std::int32_t((high & 1) << 21 | low >> 11)) * 0x1p-53;
 }
 
 // Turns two uniform numbers into two of the distribution.
@@ -71,6 +68,56 @@ SHOAL_DEVICE inline std::uint64_t below(std::uint64_t range, std::uint64_t high,
   return high * (range >> 32) + (middle >> 32) + ((low * (range >> 32) + (middle & mask)) >> 32);
 }
 
+// Two numbers from two words: what the first product leaves below its high half is still evenly spread. For a range of
+// at most 2^16, no pair is likelier than another by more than 2^-32 of its chance.
+SHOAL_DEVICE inline void two_below(std::uint32_t range, std::uint32_t high, std::uint32_t low, int64_t& a, int64_t& b) {
+  const std::uint64_t lower = std::uint64_t{low} * range, upper = std::uint64_t{high} * range + (lower >> 32);
+  a += int64_t(upper >> 32);
+  b += int64_t((std::uint64_t{std::uint32_t(upper)} * range + (std::uint64_t{std::uint32_t(lower)} * range >> 32)) >>
+               32);
+}
+
+// Keeps a row's running sum only at the end of each stretch, since writing them all takes longer than the rest.
+template <class T>
+void choose(In out, In weights, Generator generator) {
+  constexpr int64_t stretch = 16;
+  const int64_t choices = weights.size(1), count = out.size(1), stretches = ceil_div(choices, stretch);
+  const Tensor scratch = empty({weights.size(0), stretches}, DType::float64, out.device());
+  const T* from = data<T>(weights);
+  auto* sums = data<double>(scratch);
+  auto* to = data<int64_t>(out);
+  launch::each(out.device(), weights.size(0), choices, [=] SHOAL_DEVICE(int64_t row) {
+    const T* weight = from + row * choices;
+    double total = 0;
+    for (int64_t s = 0; s < stretches; ++s) {
+      double part = 0;  // apart from the total, so that the additions of several stretches overlap
+      T least = 0;
+      for (int64_t k = s * stretch; k < lesser((s + 1) * stretch, choices); ++k) {
+        part += weight[k];
+        least = weight[k] < least ? weight[k] : least;
+      }
+      total += least < 0 ? NAN : part;
+      sums[row * stretches + s] = total;
+    }
+  });
+  launch::each(out.device(), out.numel(), 64, [=] SHOAL_DEVICE(int64_t i) {
+    const double* running = sums + i / count * stretches;
+    const double total = running[stretches - 1];
+    const RandomBlock block = philox(generator.key, generator.offset + std::uint64_t(i));
+    const double point = unit(block.a, block.b) * total;
+    int64_t low = 0;
+    for (int64_t high = stretches - 1; low < high;) {
+      const int64_t middle = (low + high) / 2;
+      running[middle] > point ? high = middle : low = middle + 1;
+    }
+    const T* weight = from + i / count * choices;
+    int64_t k = low * stretch;
+    const double before = low == 0 ? 0 : running[low - 1];
+    for (double part = weight[k]; before + part <= point && k + 1 < choices;) part += weight[++k];
+    to[i] = total > 0 && total < INFINITY ? k : -1;
+  });
+}
+
 }  // namespace
 
 void Portable::random(In out, Generator generator, Distribution distribution, double a, double b) const {
@@ -83,6 +130,14 @@ void Portable::random(In out, Generator generator, Distribution distribution, do
 
 void Portable::random_integers(In out, Generator generator, int64_t low, int64_t high) const {
   const std::uint64_t range = std::uint64_t(high) - std::uint64_t(low);
+  if (range <= 1 << 16) {
+    return for_blocks<4, int64_t>(out, generator, [=] SHOAL_DEVICE(RandomBlock block) {
+      Values<int64_t> values{low, low, low, low};
+      two_below(std::uint32_t(range), block.a, block.b, values.a, values.b);
+      two_below(std::uint32_t(range), block.c, block.d, values.c, values.d);
+      return values;
+    });
+  }
   for_blocks<2, int64_t>(out, generator, [=] SHOAL_DEVICE(RandomBlock block) {
     const auto first = std::uint64_t(low);
     return Values<int64_t>{int64_t(first + below(range, block.a, block.b)),
@@ -91,28 +146,7 @@ void Portable::random_integers(In out, Generator generator, int64_t low, int64_t
 }
 
 void Portable::multinomial(In out, In weights, Generator generator) const {
-  const int64_t choices = weights.size(1), count = out.size(1);
-  auto* sums = data<double>(weights);
-  auto* to = data<int64_t>(out);
-  launch::each(out.device(), weights.size(0), choices, [=] SHOAL_DEVICE(int64_t row) {
-    double total = 0;
-    for (double* weight = sums + row * choices; weight != sums + (row + 1) * choices; ++weight) {
-      total += *weight < 0 ? NAN : *weight;
-      *weight = total;
-    }
-  });
-  launch::each(out.device(), out.numel(), 64, [=] SHOAL_DEVICE(int64_t i) {
-    const double* running = sums + i / count * choices;
-    const double total = running[choices - 1];
-    const RandomBlock block = philox(generator.key, generator.offset + std::uint64_t(i));
-    const double point = unit(block.a, block.b) * total;
-    int64_t low = 0;
-    for (int64_t high = choices - 1; low < high;) {
-      const int64_t middle = (low + high) / 2;
-      running[middle] > point ? high = middle : low = middle + 1;
-    }
-    to[i] = total > 0 && total < INFINITY ? low : -1;
-  });
+  dispatch_floating(weights.dtype(), [&]<class T>(T) { choose<T>(out, weights, generator); });
 }
 
 }  // namespace shoal::detail::SHOAL_BACKEND

@@ -196,5 +196,12 @@ TEST_CASE("draws have their distributions") {
   const Tensor picks = multinomial(tensor({0.0, 3.0, 0.0, 1.0, 0.0}), 4000);
   CHECK(sum((picks == 1) | (picks == 3)).item() == 4000);
   CHECK(std::abs(sum(picks == 1).item() - 3000) < 120);
+  const Tensor sparse = zeros({2, 50});
+  for (const std::int64_t place : {15, 16, 49}) sparse[1][place].fill_(1);
+  sparse[0][32].fill_(1);
+  const Tensor rare = multinomial(sparse, 3000);
+  CHECK(sum(rare[0] == 32).item() == 3000);
+  CHECK(sum((rare == 15) | (rare == 16) | (rare == 49)).item() == 3000);
+  for (const std::int64_t place : {15, 16, 49}) CHECK(std::abs(sum(rare == place).item() - 1000) < 120);
   CHECK_ERROR(multinomial(tensor({1.0, -0.5}), 1), "negative", "softmax");
 }

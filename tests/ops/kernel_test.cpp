@@ -1,4 +1,6 @@
 // The tuned kernels against the reference ones, on shapes that reach each of their paths and in each known trap.
+#include <algorithm>
+#include <array>
 #include <limits>
 #include <random>
 #include <thread>
@@ -91,6 +93,61 @@ TEST_CASE("a large layer on a few rows agrees, with ragged edges and strided inp
     CHECK(disagreement(layer, {x, weight.transpose(0, 1).contiguous().transpose(0, 1), bias}) == "");
   }
   CHECK(disagreement(layer, {randn({515, 7}), randn({523, 7}), randn({523})}) == "");
+}
+
+TEST_CASE("a layer's gradients accumulate over micro-batches to the whole batch's, whoever watches them") {
+  const Threads threads(2);
+  for (const std::int64_t width : {9, 523}) {
+    for (const std::string_view watcher : {"nobody", "a hook", "a kept gradient"}) {
+      INFO(width, " columns, watched by ", watcher);
+      const Tensor x = randn({15, width}), grad = randn({15, width - 6});
+      const Tensor weight = randn({width - 6, width}, {.requires_grad = true});
+      Tensor seen = zeros(weight.shape()), kept;
+      if (watcher == "a hook") weight.register_hook([&](const Tensor& part) { return seen += part, Tensor(); });
+      for (std::int64_t first = 0; first < 15; first += 5) {
+        const Tensor rows = x.narrow(0, first, 5);
+        (linear(rows, weight) + linear(rows * 2, weight)).backward(grad.narrow(0, first, 5));
+        if (watcher == "a kept gradient" && first == 0) kept = weight.grad();
+      }
+      const auto exact = [](const Tensor& tensor) { return tensor.to("cpu").to(DType::float64); };
+      const Tensor expected = 3 * matmul(exact(grad).transpose(0, 1), exact(x));
+      const Tensor watched = watcher == "a hook" ? seen : kept.defined() ? kept : weight.grad();
+      CHECK(test::difference(weight.grad(), expected, 2e-4) == "");
+      CHECK(test::difference(watched, expected, 2e-4) == "");
+    }
+  }
+}
+
+TEST_CASE("a weight that is frozen between forward and backward keeps its gradient as it was") {
+  Tensor weight = ones({2, 3}, {.requires_grad = true});
+  sum(linear(ones({4, 3}), weight)).backward();
+  const Tensor again = sum(linear(ones({4, 3}), weight));
+  weight.requires_grad_(false);
+  again.backward();
+  CHECK_CLOSE(weight.grad(), full({2, 3}, 4.0));
+}
+
+TEST_CASE("flip and a broadcast number reach every element of rows longer than a buffer") {
+  for (const std::int64_t length : {3, 1024, 2503}) {
+    const Tensor rising = arange(2 * length).to(DType::float32).reshape({2, length});
+    CHECK_CLOSE(flip(rising, 1) + rising, tensor({length - 1, 3 * length - 1}).unsqueeze(1).expand({2, length}) * 1.0);
+  }
+}
+
+TEST_CASE("randint is even, also in the pairs that it takes from one random number") {
+  constexpr std::int64_t quarter = 9000;
+  for (const std::int64_t range : {3, 65'535, 65'536, 65'537}) {
+    INFO(range);
+    const std::vector<std::int64_t> values = randint(-5, range - 5, {4 * quarter}).to_vector<std::int64_t>();
+    CHECK(*std::ranges::min_element(values) >= -5);
+    CHECK(*std::ranges::max_element(values) < range - 5);
+    for (const std::int64_t first : {std::int64_t{0}, 2 * quarter}) {
+      std::array<int, 9> pairs{};
+      const auto third = [&](std::int64_t i) { return (values[first + i] + 5) * 3 / range; };
+      for (std::int64_t i = 0; i < quarter; ++i) ++pairs.at(third(i) * 3 + third(i + quarter));
+      for (const int count : pairs) CHECK(std::abs(count - 1000) < 150);  // five deviations
+    }
+  }
 }
 
 TEST_CASE("an infinity in a product reaches only its own row") {
