@@ -83,7 +83,8 @@ void multiply(const Tensor& out, const Tensor& left, const Tensor& right, T beta
 
 void cublas_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias) {
   Gpu& gpu = use_gpu(out.device());
-  if (bias.defined()) gpu.copy(out, view(bias, out.shape(), out.dim() == 3 ? Shape{0, 0, 1} : Shape{0, 1}));
+  if (bias.defined() && data(bias) != data(out))
+    gpu.copy(out, view(bias, out.shape(), out.dim() == 3 ? Shape{0, 0, 1} : Shape{0, 1}));
   const float beta = bias.defined() ? 1 : 0;
   const Tensor left = without_broadcast(a), right = without_broadcast(b);
   if (out.dtype() == DType::float64) return multiply<double>(out, left, right, beta, CUDA_R_64F, CUBLAS_COMPUTE_64F);

@@ -137,11 +137,14 @@ cudnnStatus_t attempt(cudnnHandle_t handle, const Plan& plan, Choice choice, con
                    choice.workspace, &beta, result, data(out));
 }
 
-// The first algorithm that runs is the plan's from then on.
+// The first algorithm that runs is the plan's from then on. False if there is none.
 template <class Pass>
-void choose_and_run(cudnnHandle_t handle, Plan& plan, const Tensor& out, const Tensor& a, const Tensor& b) {
+bool choose_and_run(cudnnHandle_t handle, Plan& plan, const Tensor& out, const Tensor& a, const Tensor& b) {
   const auto run = out.dtype() == DType::float32 ? attempt<Pass, float> : attempt<Pass, double>;
-  if (plan.choice) return check_cudnn(run(handle, plan, *plan.choice, out, a, b), Pass::name, out.device());
+  if (plan.choice) {
+    check_cudnn(run(handle, plan, *plan.choice, out, a, b), Pass::name, out.device());
+    return true;
+  }
   std::exception_ptr no_room;
   for (const Choice choice : candidates<Pass>(handle, plan, out.device())) {
     try {
@@ -149,15 +152,14 @@ void choose_and_run(cudnnHandle_t handle, Plan& plan, const Tensor& out, const T
       if (CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED) continue;
       check_cudnn(status, Pass::name, out.device());
       plan.choice = choice;
-      return;
+      return true;
     } catch (const OutOfMemory&) {
       if (plan.deterministic) throw;  // or the result would depend on how much memory was free
       no_room = std::current_exception();
     }
   }
   if (no_room) std::rethrow_exception(no_room);
-  fail("{} on {}: cuDNN has no algorithm that computes {} from {} and {} in 1 GiB of workspace. Use a smaller batch.",
-       Pass::name, out.device(), out.shape(), a.shape(), b.shape());
+  return false;
 }
 
 // cuDNN's kernels may load 16 bytes at a time, and a view can start anywhere.
@@ -176,16 +178,18 @@ Tensor laid_out(const Tensor& x) {
 }
 
 template <class Pass>
-void compute(cudnnHandle_t handle, Plan& plan, const Tensor& out, const Tensor& a, const Tensor& b) {
+bool compute(cudnnHandle_t handle, Plan& plan, const Tensor& out, const Tensor& a, const Tensor& b) {
   const Tensor result = room_for(out);
-  choose_and_run<Pass>(handle, plan, result, laid_out(a), laid_out(b));
+  if (!choose_and_run<Pass>(handle, plan, result, laid_out(a), laid_out(b))) return false;
   if (data(result) != data(out)) copy_into(out, result);
+  return true;
 }
 
 }  // namespace
 
-void cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y,
+bool cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y,
                        const Window& window) {
+  if (std::max({x.numel(), weight.numel(), y.numel()}) > INT32_MAX) return false;
   use_gpu(x.device());
   auto& cudnn = state_of<Cudnn>(x.device());
   const std::lock_guard lock(cudnn.mutex);
@@ -194,7 +198,7 @@ void cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight,
           plan.descriptors.y_shape, y.shape());
   if (computed == Computed::output) return compute<Forward>(cudnn.handle.get(), plan, y, x, weight);
   if (computed == Computed::input_grad) return compute<BackwardData>(cudnn.handle.get(), plan, x, weight, y);
-  compute<BackwardFilter>(cudnn.handle.get(), plan, weight, x, y);
+  return compute<BackwardFilter>(cudnn.handle.get(), plan, weight, x, y);
 }
 
 }  // namespace shoal::detail

@@ -133,6 +133,18 @@ TEST_CASE("set_deterministic leaves out the algorithms that do not repeat") {
   }
 }
 
+TEST_CASE("a convolution for which cuDNN has no algorithm runs on the plain kernels") {
+  const test::Configured unsupported({.no_algorithm = true});
+  const DeviceGuard guard("cuda:0");
+  const Tensor x = ones({1, 1, 1, 3}, {.requires_grad = true}),
+               weight = full({1, 1, 1, 2}, 2.0, {.requires_grad = true});
+  const Tensor y = conv2d(x, weight, ones({1}));
+  sum(y).backward();
+  CHECK(y.to_vector() == std::vector<float>{5, 5});
+  CHECK(x.grad().to_vector() == std::vector<float>{2, 4, 2});
+  CHECK(weight.grad().to_vector() == std::vector<float>{2, 2});
+}
+
 TEST_CASE("a profiler sees each op and its gradient as an NVTX range") {
   const Tensor x = ones({1}, {.device = "cuda:0", .requires_grad = true});
   stand_in::take_ranges();

@@ -64,6 +64,7 @@ constexpr std::array<Algorithm, 4> algorithms{{{2, CUDNN_STATUS_NOT_SUPPORTED, 0
                                                {1, CUDNN_STATUS_SUCCESS, 1024}}};
 
 const Algorithm* usable(int number) {
+  if (machine().settings.no_algorithm) return nullptr;
   const auto* found = std::ranges::find(algorithms, number, &Algorithm::number);
   return found != algorithms.end() && found->status == CUDNN_STATUS_SUCCESS ? found : nullptr;
 }
@@ -167,6 +168,7 @@ cudnnStatus_t search(Pass pass, cudnnHandle_t handle, const Problem& problem, in
 }
 
 cudnnStatus_t workspace_size(int number, std::size_t* bytes) {
+  const std::lock_guard lock(machine().mutex);
   if (usable(number) == nullptr) return CUDNN_STATUS_NOT_SUPPORTED;
   *bytes = usable(number)->workspace;
   return CUDNN_STATUS_SUCCESS;

@@ -24,7 +24,8 @@ unsigned shuffle(unsigned members, unsigned value, unsigned lane_mask);
 std::string take_fault();
 
 struct Counts {
-  std::int64_t mallocs = 0;  // of device or pinned memory
+  std::int64_t mallocs = 0;        // of device or pinned memory
+  std::int64_t risky_mallocs = 0;  // while only some ranks had called a collective, which can deadlock on real GPUs
   std::int64_t host_waits = 0;
   std::int64_t launches = 0;
   std::int64_t direct_peer_copies = 0;  // these two once they have run
@@ -47,6 +48,7 @@ struct Settings {
   std::chrono::milliseconds patience{60'000};    // a host wait that lasts longer is a deadlock
   bool link_down = false;                        // collectives never finish, and NCCL does not notice
   bool peer_lost = false;                        // collectives never finish, and NCCL reports a remote error
+  bool no_algorithm = false;                     // cuDNN supports no convolution
   cudaStream_t stalled = nullptr;                // runs nothing
   std::string failing_call{};                    // the next call of this runtime function fails
 };
