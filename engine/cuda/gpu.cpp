@@ -41,6 +41,7 @@ Gpu::Gpu(int index)
 void* Gpu::allocate(std::size_t bytes) {
   make_current(index_);
   void* block = nullptr;
+  const std::shared_lock no_launch(memory_calls());
   const cudaError_t status = cudaMalloc(&block, bytes);
   if (status == cudaErrorMemoryAllocation) {
     cudaGetLastError();
@@ -53,6 +54,7 @@ void* Gpu::allocate(std::size_t bytes) {
 void Gpu::release(void* block) {
   make_current(index_);
   compute_.synchronize();  // the block's last use has been issued, but may not have run
+  const std::shared_lock no_launch(memory_calls());
   check(cudaFree(block), "cudaFree", index_);
 }
 
@@ -142,7 +144,7 @@ void Gpu::transfer(const Tensor& to, const Tensor& from) {
 }
 
 void Gpu::defer(std::exception_ptr error) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(errors_mutex_);
   deferred_ = std::move(error);
 }
 
@@ -150,7 +152,7 @@ void Gpu::throw_deferred() {
   const std::set<Gpu*> upstream = (std::lock_guard(mutex_), upstream_);
   std::exception_ptr first;
   for (Gpu* gpu : upstream) {  // all are cleared, since one bad batch often reaches several replicas
-    const std::lock_guard lock(gpu->mutex_);
+    const std::lock_guard lock(gpu->errors_mutex_);
     BadIndex& bad = *gpu->bad_index_;
     if (const std::atomic_ref state(bad.state); state.load() == BadIndex::written) {
       first = std::make_exception_ptr(Error(fmt::format(

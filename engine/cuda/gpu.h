@@ -63,14 +63,16 @@ class Gpu final : public Backend {
   CudaStream copies_;  // fills the inbox
   CudaStream idle_;    // reaches an event at once
   PinnedPool pinned_;
+
+  std::mutex errors_mutex_;  // for these two. Never held across a CUDA call, so a watchdog can always report.
   BadIndex* bad_index_ = nullptr;
+  std::exception_ptr deferred_;
 
   std::mutex mutex_;  // for all below, and never held while the host waits for the device's work
   DeviceRing inbox_;
   DeviceRing outbox_;
   std::set<int> peers_;
   std::set<Gpu*> upstream_{this};  // GPUs whose results, and so whose errors, have reached this one
-  std::exception_ptr deferred_;
   std::shared_ptr<Epoch> epoch_;
 };
 

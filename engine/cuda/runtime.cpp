@@ -21,6 +21,11 @@ void check(cudaError_t status, const char* call, int device) {
 
 void make_current(int device) { check(cudaSetDevice(device), "cudaSetDevice", device); }
 
+std::shared_mutex& memory_calls() {
+  static auto* const mutex = new std::shared_mutex;  // tensors are still freed after static destructors have run
+  return *mutex;
+}
+
 CudaStream::CudaStream(int device) : device_(device) {
   make_current(device);
   cudaStream_t stream = nullptr;

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <memory>
+#include <shared_mutex>
 #include <type_traits>
 
 namespace shoal::detail {
@@ -14,6 +15,11 @@ void check(cudaError_t status, const char* call, int device);
 // For this thread. The device before it is not restored, since choosing a GPU takes memory on it, and a rank must
 // touch no GPU but its own.
 void make_current(int device);
+
+// Taking or freeing memory may wait for every GPU's kernels, and meanwhile hold up other threads' launches. If only
+// some ranks of this process have launched a collective, that is a deadlock. So those calls share this lock, and the
+// launch has it alone.
+std::shared_mutex& memory_calls();
 
 // Owns a handle of one of NVIDIA's libraries.
 template <auto destroy>

@@ -30,6 +30,7 @@ PinnedPool::Buffer PinnedPool::take(std::size_t bytes) {
   }
   lock.unlock();
   Buffer fresh{size, nullptr, CudaEvent(device_)};
+  const std::shared_lock no_launch(memory_calls());
   check(cudaHostAlloc(&fresh.memory, size, cudaHostAllocDefault), "cudaHostAlloc", device_);
   return fresh;
 }

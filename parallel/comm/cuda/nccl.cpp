@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <condition_variable>
 #include <cstdlib>
 #include <deque>
@@ -14,10 +15,12 @@
 #include <thread>
 #include <utility>
 
+#include "engine/copy.h"
 #include "engine/cuda/gpu.h"
 #include "engine/function_ref.h"
 #include "engine/require.h"
 #include "engine/tensor_impl.h"
+#include "ops/math.h"
 #include "parallel/comm/communicator.h"
 
 namespace shoal::detail {
@@ -77,31 +80,41 @@ class Nccl final : public Communicator {
   const char* name() const override { return "NCCL"; }
 
   Pending all_reduce(const Tensor& buffer, ReduceOp op) override {
-    return issue("ncclAllReduce", [&] {
-      return ncclAllReduce(data(buffer), data(buffer), count_of(buffer), type_of(buffer), operation_of(op), comm_.get(),
+    const auto reduce = [&](const Tensor& part, ReduceOp how) {
+      return ncclAllReduce(data(part), data(part), count_of(part), type_of(part), operation_of(how), comm_.get(),
                            stream_.get());
-    });
+    };
+    if (operation_of(op) == ncclSum || !is_floating(buffer.dtype()))
+      return collective("ncclAllReduce", 1, [&](int /*only*/) { return reduce(buffer, op); });
+    // NCCL's maximum and minimum drop NaN, so its places are joined too.
+    const Tensor missing = buffer != buffer;  // NOLINT(misc-redundant-expression)
+    const Pending both = collective(
+        "ncclAllReduce", 2, [&](int i) { return i == 0 ? reduce(buffer, op) : reduce(missing, ReduceOp::max); });
+    return [both, buffer, missing] {
+      both();
+      copy_into(buffer, masked_fill(buffer, missing, NAN));
+    };
   }
 
   Pending broadcast(const Tensor& buffer, int root) override {
-    return issue("ncclBroadcast", [&] { return broadcast_call(buffer, root); });
+    return collective("ncclBroadcast", 1, [&](int /*only*/) { return broadcast_call(buffer, root); });
   }
 
   // NCCL's own all-gather and reduce-scatter need pieces of one size. Others go as one call for each piece.
   Pending all_gather(const Tensor& buffer, Bounds bounds) override {
     if (!is_even(bounds)) {
-      return issue_group("ncclBroadcast", control_.size(),
-                         [&](int root) { return broadcast_call(piece(buffer, bounds, root), root); });
+      return collective("ncclBroadcast", control_.size(),
+                        [&](int root) { return broadcast_call(piece(buffer, bounds, root), root); });
     }
     const Tensor own = piece(buffer, bounds, control_.rank());
-    return issue("ncclAllGather", [&] {
+    return collective("ncclAllGather", 1, [&](int /*only*/) {
       return ncclAllGather(data(own), data(buffer), count_of(own), type_of(own), comm_.get(), stream_.get());
     });
   }
 
   Pending reduce_scatter(const Tensor& buffer, Bounds bounds, ReduceOp op) override {
     if (!is_even(bounds)) {
-      return issue_group("ncclReduce", control_.size(), [&](int root) {
+      return collective("ncclReduce", control_.size(), [&](int root) {
         const Tensor part = piece(buffer, bounds, root);
         if (part.numel() == 0) return ncclSuccess;
         return ncclReduce(data(part), data(part), count_of(part), type_of(part), operation_of(op), root, comm_.get(),
@@ -109,14 +122,14 @@ class Nccl final : public Communicator {
       });
     }
     const Tensor own = piece(buffer, bounds, control_.rank());
-    return issue("ncclReduceScatter", [&] {
+    return collective("ncclReduceScatter", 1, [&](int /*only*/) {
       return ncclReduceScatter(data(buffer), data(own), count_of(own), type_of(own), operation_of(op), comm_.get(),
                                stream_.get());
     });
   }
 
   Pending send_recv(const Tensor& outgoing, int to, const Tensor& incoming, int from) override {
-    return issue_group("ncclSend and ncclRecv", 2, [&](int half) {
+    return issue("ncclSend and ncclRecv", 2, false, [&](int half) {
       const Tensor& tensor = half == 0 ? outgoing : incoming;
       if (!tensor.defined()) return ncclSuccess;
       if (half == 0) return ncclSend(data(tensor), count_of(tensor), type_of(tensor), to, comm_.get(), stream_.get());
@@ -131,15 +144,27 @@ class Nccl final : public Communicator {
                          stream_.get());
   }
 
-  Pending issue(const char* name, FunctionRef<ncclResult_t()> call) {
+  // Ranks that are threads launch together, while no thread takes or frees memory: see memory_calls().
+  Pending collective(const char* name, int count, FunctionRef<ncclResult_t(int)> call) {
+    if (!one_process_) return issue(name, count, false, call);
+    control_.exchange({});  // no rank needs memory to get here any more
+    std::unique_lock alone(memory_calls(), std::defer_lock);
+    if (control_.rank() == 0) alone.lock();
+    control_.exchange({});
+    return issue(name, count, true, call);
+  }
+
+  // Makes `count` calls, which progress together. `meet` waits until all ranks have made theirs.
+  Pending issue(const char* name, int count, bool meet, FunctionRef<ncclResult_t(int)> call) {
     const std::lock_guard lock(mutex_);
     control_.require_working();  // the communicator is there for as long as the group works
     const auto done = std::make_shared<CudaEvent>(gpu_.index());
     abort_on_error([&] {
       ready_.record(gpu_.stream());
       ready_.block(stream_);
-      finish_call(call(), name);  // only now is the kernel in the stream
+      finish_call(as_group(count, call), name);  // only now is the kernel in the stream
       done->record(stream_);
+      if (meet) control_.exchange({});
     });
     if (in_flight_.empty()) deadline_ = Clock::now() + control_.timeout();
     in_flight_.push_back(done);
@@ -149,16 +174,14 @@ class Nccl final : public Communicator {
     };
   }
 
-  // Calls in one group make progress together.
-  Pending issue_group(const char* name, int count, FunctionRef<ncclResult_t(int)> call) {
-    return issue(name, [&] {
-      check_call(ncclGroupStart(), "ncclGroupStart");
-      const auto failed = [](ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; };
-      ncclResult_t result = ncclSuccess;
-      for (int i = 0; i < count && !failed(result); ++i) result = call(i);
-      const ncclResult_t end = ncclGroupEnd();
-      return failed(result) ? result : end;
-    });
+  ncclResult_t as_group(int count, FunctionRef<ncclResult_t(int)> call) {
+    if (count == 1) return call(0);
+    check_call(ncclGroupStart(), "ncclGroupStart");
+    const auto failed = [](ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; };
+    ncclResult_t result = ncclSuccess;
+    for (int i = 0; i < count && !failed(result); ++i) result = call(i);
+    const ncclResult_t end = ncclGroupEnd();
+    return failed(result) ? result : end;
   }
 
   void check_call(ncclResult_t result, const char* call) {

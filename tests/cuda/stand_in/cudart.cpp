@@ -156,6 +156,7 @@ cudaError_t cudaDeviceEnablePeerAccess(int peerDevice, unsigned int flags) {
 cudaError_t cudaMalloc(void** devPtr, size_t size) {
   return call("cudaMalloc", [&](Lock&) {
     ++machine().counts.mallocs;
+    if (machine().half_launched > 0) ++machine().counts.risky_mallocs;
     *devPtr = size == 0 ? nullptr : machine().allocate(current_device(), size);
     return *devPtr != nullptr || size == 0 ? cudaSuccess : cudaErrorMemoryAllocation;
   });
@@ -173,6 +174,7 @@ cudaError_t cudaFree(void* devPtr) {
 cudaError_t cudaHostAlloc(void** pHost, size_t size, unsigned int /*flags*/) {
   return call("cudaHostAlloc", [&](Lock&) {
     ++machine().counts.mallocs;
+    if (machine().half_launched > 0) ++machine().counts.risky_mallocs;
     std::vector<char> memory(size, '\xFF');
     *pHost = memory.data();
     runtime().pinned[static_cast<char*>(*pHost)] = std::move(memory);

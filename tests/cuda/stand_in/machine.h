@@ -79,7 +79,8 @@ class Machine {
   std::string fault;
   std::string ranges;
   std::vector<bool> contexts;
-  Clock host;  // one for all threads: that can hide a fault, but not invent one
+  int half_launched = 0;  // collectives that only some ranks have called
+  Clock host;             // one for all threads: that can hide a fault, but not invent one
 
   Machine();
   void report(const std::string& what);

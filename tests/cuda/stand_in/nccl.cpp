@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <set>
 #include <tuple>
@@ -72,6 +73,8 @@ void reduce_as(const Meeting& meeting, ncclRedOp_t op, std::size_t first, std::s
         total = value;
       else if (op == ncclSum)
         total = static_cast<T>(total + value);
+      else if (std::isnan(total))  // as fmax and fmin, which NCCL uses
+        total = value;
       else
         total = op == ncclMax ? std::max(total, value) : std::min(total, value);
     }
@@ -139,7 +142,9 @@ ncclResult_t submit(ncclComm_t comm, cudaStream_t handle, const Request& request
     return refuse(ncclInvalidUsage, "mismatch",
                   fmt::format("rank {} calls {}, and another {}", comm->rank, signature, meeting->signature));
   }
+  if (collective && meeting->called == 0) ++machine().half_launched;
   if (++meeting->called == meeting->ranks) comm->clique->meetings.erase(key);
+  if (collective && meeting->called == meeting->ranks) --machine().half_launched;
 
   const int seat = collective ? comm->rank : static_cast<int>(request.output != nullptr);  // the sender's is 0
   const auto* input = static_cast<const char*>(request.input);
@@ -234,6 +239,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const std::unique_ptr<ncclComm> owned(comm);
   *comm->aborted = true;
   ++machine().counts.aborts;
+  machine().half_launched = 0;
   machine().wake();
   return ncclSuccess;
 }

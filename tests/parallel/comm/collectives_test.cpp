@@ -58,9 +58,12 @@ TEST_CASE("all_reduce: all ranks get the same bits, and NaN is kept") {
     const Tensor values = randn({1, 101});
     group.all_reduce(values);
     CHECK(same(group.all_gather(values), values.expand({group.size(), 101})));
-    const Tensor peak = full({}, group.rank() == group.size() - 1 ? NAN : 1.0);
-    group.all_reduce(peak);
-    CHECK(std::isnan(peak.item()));
+    for (const ReduceOp op : {ReduceOp::sum, ReduceOp::max, ReduceOp::min}) {
+      const Tensor peaks =
+          tensor({group.rank() == group.size() - 1 ? NAN : 1.0F, group.rank() == 0 ? NAN : 1.0F, 0.0F});
+      group.all_reduce(peaks, op);
+      CHECK((peaks == peaks).to_vector<bool>() == std::vector{false, false, true});
+    }
   });
 }
 
