@@ -11,6 +11,7 @@
 #include "engine/require.h"
 #include "parallel/comm/group.h"
 #include "parallel/comm/wire.h"
+#include "parallel/distributed/reducer.h"
 
 namespace shoal::parallel {
 
@@ -106,6 +107,7 @@ void ShardedOptimizer::agree(const char* call, const std::vector<bool>& taking_p
 
 void ShardedOptimizer::step() {
   constexpr const char* call = "ShardedOptimizer::step";
+  compare_partial_gradients(*GroupAccess::group(group_), call, parameters());
   std::vector<bool> has_grad;
   for (const Tensor& parameter : parameters()) has_grad.push_back(parameter.grad().defined());
 

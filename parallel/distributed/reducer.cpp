@@ -25,12 +25,17 @@ struct Digest {
 
 Digest digest_of(const Tensor& tensor) {
   if (!tensor.defined()) return {};
-  const std::vector<double> values = tensor.to_vector<double>();
-  const std::string_view bytes(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double));
-  Digest digest{std::hash<std::string_view>()(bytes), 0, 0};
-  for (const double value : values) {
-    digest.sum += value;
-    digest.magnitude += std::abs(value);
+  constexpr std::int64_t slice = 1 << 16;  // so that a large weight needs no large copy on the host
+  const Tensor flat = tensor.detach().flatten();
+  Digest digest{};
+  for (std::int64_t first = 0; first < flat.numel(); first += slice) {
+    const auto values = flat.narrow(0, first, std::min(slice, flat.numel() - first)).to_vector<double>();
+    const std::string_view bytes(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double));
+    digest.hash = digest.hash * 31 + std::hash<std::string_view>()(bytes);
+    for (const double value : values) {
+      digest.sum += value;
+      digest.magnitude += std::abs(value);
+    }
   }
   return digest;
 }
@@ -147,6 +152,20 @@ void compare_earlier_gradients(Group& group, std::span<const Tracked> parameters
   require_alike(group, "backward", gradients, false, "earlier gradient of",
                 "It is from before the module was wrapped, so how to join the ranks' values is unknown. Call "
                 "zero_grad(), or keep one wrapper from no_sync until the backward() after it.");
+}
+
+void compare_partial_gradients(Group& group, const char* operation, std::span<const Tensor> stepped) {
+  const std::shared_ptr<Reducer> reducer = group.reducer.lock();
+  if (!reducer) return;
+  std::vector<std::pair<std::string, Tensor>> gradients;
+  for (const Tensor& parameter : stepped) {
+    const std::optional<std::size_t> index = reducer->index_of(leaf_of_parameter(parameter));
+    if (index && reducer->parameters()[*index].partial)
+      gradients.emplace_back(reducer->parameters()[*index].name, parameter.grad());
+  }
+  if (gradients.empty()) return;
+  require_alike(group, operation, gradients, true, "gradient of",
+                "It is from a pass under no_sync. Step only after a backward() outside the guard.");
 }
 
 }  // namespace shoal::detail

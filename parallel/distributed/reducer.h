@@ -94,5 +94,7 @@ void compare_weights(Group& group, const char* operation, std::span<const std::p
                      bool exactly);
 // The same, not exactly, for the gradients of the fresh parameters. No gradient counts as zeros.
 void compare_earlier_gradients(Group& group, std::span<const Tracked> parameters);
+// The same, exactly, for those of `stepped` whose gradients have not been summed since a pass under no_sync.
+void compare_partial_gradients(Group& group, const char* operation, std::span<const Tensor> stepped);
 
 }  // namespace shoal::detail

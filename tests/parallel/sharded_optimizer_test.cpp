@@ -220,6 +220,24 @@ TEST_CASE("ranks that differ get an Error that shows both sides") {
             {"Adam", "SGD"});
 }
 
+TEST_CASE("a step on gradients from no_sync is an Error, until they are summed") {
+  parallel::spawn(test::devices(2), [](ProcessGroup& group) {
+    nn::Linear model(3, 2);
+    parallel::DistributedDataParallel replica(model, group);
+    ShardedOptimizer optimizer(model.parameters(), group, optim::SGDOptions{.lr = 0.5});
+    const Tensor before = model.weight.detach().clone();
+    {
+      const auto guard = replica.no_sync();
+      sum(replica(full({1, 3}, 1.0 + group.rank()))).backward();
+    }
+    CHECK_ERROR(optimizer.step(), "gradient of weight differs", "no_sync");
+    CHECK_CLOSE(model.weight, before);
+    for (const Tensor& parameter : model.parameters()) group.all_reduce(parameter.grad());
+    optimizer.step();
+    CHECK_CLOSE(model.weight, before - 0.5 * 1.5);
+  });
+}
+
 TEST_CASE("a state that does not fit is an Error, and changes nothing") {
   const std::vector other{ones({2, 3}, doubles)};
   optim::Adam source(other, {.lr = 0.5});
