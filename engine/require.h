@@ -20,6 +20,14 @@ std::string text(const Shape& shape);
 std::string text(const Device& device);
 std::string text(DType dtype);
 
+// Stands in for fmt::join, which in fmt 9 draws a false -Wstringop-overflow from g++ 12.
+template <class Items>
+std::string listed(const Items& items, const char* separator) {
+  std::string joined;
+  for (const auto& item : items) joined += fmt::format("{}{}", joined.empty() ? "" : separator, item);
+  return joined;
+}
+
 template <class T>
 struct TextFormatter {
   constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }

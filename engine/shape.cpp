@@ -14,11 +14,7 @@ void Shape::too_long() const {
 
 void Shape::out_of_range(std::int64_t index) const { detail::fail("Shape: {} has no entry {}.", *this, index); }
 
-std::string detail::text(const Shape& shape) {
-  std::string entries;
-  for (const std::int64_t entry : shape) entries += (entries.empty() ? "" : ", ") + std::to_string(entry);
-  return "[" + entries + "]";
-}
+std::string detail::text(const Shape& shape) { return "[" + listed(shape, ", ") + "]"; }
 
 std::string detail::text(DType dtype) {
   constexpr std::array names{"float32", "float64", "int64", "uint8", "boolean"};

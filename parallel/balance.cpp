@@ -42,14 +42,12 @@ std::vector<std::size_t> even_by_bytes(nn::Sequential& model, std::size_t stages
 
 std::vector<std::size_t> as_given(std::size_t layers, std::size_t stages, const std::vector<int>& balance) {
   std::vector<std::size_t> bounds{0};
-  std::string list;
   for (const int count : balance) {
-    list += fmt::format("{}{}", list.empty() ? "" : ", ", count);
     if (count > 0) bounds.push_back(bounds.back() + static_cast<std::size_t>(count));
   }
   require(balance.size() == stages && bounds.size() == stages + 1 && bounds.back() == layers,
           "Pipeline: the balance is [{}], but must give each of the {} devices at least one layer, and {} in all.",
-          list, stages, layers);
+          listed(balance, ", "), stages, layers);
   return bounds;
 }
 

@@ -125,14 +125,6 @@ class Control {
 // The ends of a channel between `size` threads.
 std::vector<std::shared_ptr<Control>> thread_controls(int size, std::chrono::milliseconds timeout);
 
-// Stands in for fmt::join, which in fmt 9 draws a false -Wstringop-overflow from g++ 12.
-template <class Items>
-std::string listed(const Items& items, const char* separator) {
-  std::string text;
-  for (const auto& item : items) text += fmt::format("{}{}", text.empty() ? "" : separator, item);
-  return text;
-}
-
 // "rank 2", or "ranks 1, 2".
 std::string name_ranks(std::span<const int> ranks);
 

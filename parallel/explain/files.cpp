@@ -2,13 +2,13 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
 #include <nlohmann/json.hpp>
 
 #include "engine/file.h"
+#include "parallel/comm/socket.h"
 #include "parallel/explain/profile.h"
 
 namespace shoal::detail {
@@ -154,20 +154,11 @@ std::string as_page(const Recording& recording) {
 }
 
 // Makes the processes that write to one folder take turns. Where the file system has no locks, they do not.
-class FolderLock {
- public:
-  explicit FolderLock(const std::filesystem::path& folder) : descriptor_(open(folder.c_str(), O_RDONLY | O_CLOEXEC)) {
-    if (descriptor_ >= 0) flock(descriptor_, LOCK_EX);
-  }
-  FolderLock(const FolderLock&) = delete;
-  FolderLock& operator=(const FolderLock&) = delete;
-  ~FolderLock() {
-    if (descriptor_ >= 0) close(descriptor_);
-  }
-
- private:
-  int descriptor_;
-};
+Descriptor lock_folder(const std::filesystem::path& folder) {
+  Descriptor descriptor(open(folder.c_str(), O_RDONLY | O_CLOEXEC));
+  if (descriptor) flock(descriptor.get(), LOCK_EX);
+  return descriptor;
+}
 
 const std::chrono::nanoseconds program_start = std::chrono::system_clock::now().time_since_epoch();
 
@@ -216,7 +207,7 @@ std::optional<Recording> write_trace_of_rank(Recording part, const std::filesyst
     return part;
   }
   const auto file_of = [&](int rank) { return std::filesystem::path(path) += fmt::format(".rank{}.json", rank); };
-  const FolderLock lock(std::filesystem::absolute(path).parent_path());
+  const Descriptor lock = lock_folder(std::filesystem::absolute(path).parent_path());
   write_trace(part, file_of(own));
   std::vector<Recording> parts;
   parts.push_back(std::move(part));
