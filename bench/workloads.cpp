@@ -29,6 +29,18 @@ Job make_job(const Settings& settings) {
   const std::int64_t k = settings.batch_scale;
   const std::string& name = settings.workload;
   using nn::Linear, nn::ReLU, nn::Sequential;
+  if (name == "tiny" && settings.strategy == "pipeline")  // which needs a layer for each stage
+    return {Sequential(Linear(10, 10), Linear(10, 10)),
+            randn({20 * k, 10}),
+            randn({20 * k, 10}),
+            mse_loss,
+            {{.lr = 0.001}}};
+  if (name == "cnn" && settings.strategy == "pipeline") {
+    const models::Cnn cnn;
+    const nn::MaxPool2d pool(2);
+    return {Sequential(cnn.conv1, ReLU(), pool, cnn.conv2, ReLU(), pool, nn::Flatten(), cnn.fc1, ReLU(), cnn.fc2),
+            randn({128 * k, 1, 28, 28}), randint(0, 10, {128 * k})};
+  }
   if (name == "tiny")
     return {Sequential(Linear(10, 10)), randn({20 * k, 10}), randn({20 * k, 10}), mse_loss, {{.lr = 0.001}}};
   if (name == "regression") {
