@@ -19,8 +19,6 @@ namespace shoal {
 namespace detail {
 namespace {
 
-thread_local bool pass_is_alone = false;  // whether this thread runs all the nodes of its pass
-
 // A gradient from another thread, which waits until its node runs.
 struct Letter {
   std::size_t sender, slot;  // the sender's position in the order
@@ -120,7 +118,7 @@ class Pass {
     ThreadState& state = thread_state();
     const Scoped no_grad(state.recording, false);
     const Scoped inside(state.in_backward, true);
-    const Scoped alone(pass_is_alone, threads_.size() == 1);
+    const Scoped alone(state.whole_pass, threads_.size() == 1);
     for (Node* node : order_) {
       Step& step = steps_.at(node);
       if (step.thread != thread) continue;
@@ -131,7 +129,7 @@ class Pass {
       }
       if (failed_) return;
       const Scoped device(state.device, node->outputs[0].device);
-      const Scoped threads(state.threads, node->as_leaf() && pass_is_alone ? state.threads : node->threads);
+      const Scoped threads(state.threads, node->as_leaf() && state.whole_pass ? state.threads : node->threads);
       run_node(*node, step);
     }
   }
@@ -198,16 +196,6 @@ class Pass {
 };
 
 }  // namespace
-
-bool add_to_leaf(const Node& node, std::size_t input, FunctionRef<void(const Tensor& sum)> add) {
-  Leaf* leaf = node.inputs[input].node->as_leaf();
-  if (!leaf || !leaf->hooks.empty() || !pass_is_alone) return false;  // threads would add in the order of arrival
-  const std::lock_guard lock(leaf->mutex);
-  if (leaf->frozen || !leaf->grad.defined() || !is_sole_owner(leaf->grad) || !is_contiguous(leaf->grad)) return false;
-  add(leaf->grad);
-  return true;
-}
-
 }  // namespace detail
 
 void Tensor::backward(const Tensor& grad, BackwardOptions options) const {

@@ -42,6 +42,17 @@ Gradients Leaf::backward(Gradients& grads) {
   return {};
 }
 
+bool add_to_leaf(const Node& node, std::size_t input, FunctionRef<void(const Tensor& sum)> add) {
+  Leaf* leaf = node.inputs[input].node->as_leaf();
+  // A hook must see the pass's own part, and several threads would add in the order of arrival.
+  if (!leaf || !leaf->hooks.empty() || !thread_state().whole_pass) return false;
+  const std::lock_guard lock(leaf->mutex);
+  if (leaf->frozen || !leaf->grad.defined() || !is_sole_owner(leaf->grad) || !is_contiguous(leaf->grad)) return false;
+  add(leaf->grad);
+  report_role(leaf->grad, Role::gradient);
+  return true;
+}
+
 Leaf& leaf_of(const char* op, const Tensor& tensor) {
   TensorImpl& self = impl(tensor);
   if (!self.edge.node) {

@@ -75,9 +75,8 @@ class Leaf final : public Node {
 // The tensor's Leaf, made if need be and brought up to date with its layout; an Error that names `op` if an op made it.
 Leaf& leaf_of(const char* op, const Tensor& tensor);
 
-// For a node's backward(), which can add an input's gradient to a sum more cheaply than write it out. If the input is a
-// leaf with a row-major sum from earlier passes, and nothing could tell the difference, this calls add(sum) and is
-// true.
+// For a node's backward() that can add an input's gradient to a sum more cheaply than write it out. If the input is a
+// leaf with a row-major sum from earlier passes, and only rounding could tell, this calls add(sum) and is true.
 bool add_to_leaf(const Node& node, std::size_t input, FunctionRef<void(const Tensor& sum)> add);
 
 // A number for this thread. Threads that first ask later get higher ones.

@@ -20,6 +20,7 @@ struct ThreadState {
   int threads = 0;  // this task's share of the CPU threads; 0 outside a task, for all of them
   bool recording = true;
   bool in_backward = false;
+  bool whole_pass = false;           // this thread runs all the nodes of its backward pass
   bool replaying = false;            // a checkpoint's second run: forward must not change any state again
   std::uint64_t clock = 0;           // the sequence number of the latest node
   Checkpoint* checkpoint = nullptr;  // takes over what ops save

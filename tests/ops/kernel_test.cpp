@@ -98,24 +98,32 @@ TEST_CASE("a large layer on a few rows agrees, with ragged edges and strided inp
 TEST_CASE("a layer's gradients accumulate over micro-batches to the whole batch's, whoever watches them") {
   const Threads threads(2);
   for (const std::int64_t width : {9, 523}) {
-    for (const std::string_view watcher : {"nobody", "a hook", "a kept gradient"}) {
+    for (const std::string_view watcher : {"nobody", "a hook", "nobody, in columns"}) {
       INFO(width, " columns, watched by ", watcher);
       const Tensor x = randn({15, width}), grad = randn({15, width - 6});
-      const Tensor weight = randn({width - 6, width}, {.requires_grad = true});
-      Tensor seen = zeros(weight.shape()), kept;
+      Tensor weight =
+          watcher.ends_with("columns") ? randn({width, width - 6}).transpose(0, 1) : randn({width - 6, width});
+      weight.requires_grad_();
+      Tensor seen = zeros(weight.shape());
       if (watcher == "a hook") weight.register_hook([&](const Tensor& part) { return seen += part, Tensor(); });
       for (std::int64_t first = 0; first < 15; first += 5) {
         const Tensor rows = x.narrow(0, first, 5);
         (linear(rows, weight) + linear(rows * 2, weight)).backward(grad.narrow(0, first, 5));
-        if (watcher == "a kept gradient" && first == 0) kept = weight.grad();
       }
       const auto exact = [](const Tensor& tensor) { return tensor.to("cpu").to(DType::float64); };
       const Tensor expected = 3 * matmul(exact(grad).transpose(0, 1), exact(x));
-      const Tensor watched = watcher == "a hook" ? seen : kept.defined() ? kept : weight.grad();
       CHECK(test::difference(weight.grad(), expected, 2e-4) == "");
-      CHECK(test::difference(watched, expected, 2e-4) == "");
+      if (watcher == "a hook") CHECK(test::difference(seen, expected, 2e-4) == "");
     }
   }
+}
+
+TEST_CASE("accumulating into a gradient that another graph has saved is noticed there") {
+  const Tensor weight = ones({2, 3}, {.requires_grad = true});
+  sum(linear(ones({4, 3}), weight)).backward();
+  const Tensor other = sum(ones({2, 3}, {.requires_grad = true}) * weight.grad());
+  sum(linear(ones({4, 3}), weight)).backward();
+  CHECK_ERROR(other.backward(), "changed in place");
 }
 
 TEST_CASE("a weight that is frozen between forward and backward keeps its gradient as it was") {
