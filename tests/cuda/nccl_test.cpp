@@ -64,18 +64,19 @@ TEST_CASE("a steady step of DistributedDataParallel over NCCL never waits for a 
 }
 
 TEST_CASE("no rank takes memory while only some of the threads have launched a collective") {
+  const test::Configured late({.late_launch = 5ms});
   const stand_in::Counts before = stand_in::counts();
   parallel::spawn(three, [](ProcessGroup& group) {
     const Tensor x = zeros({2});
     std::vector<Tensor> kept;  // so that each is a new block
-    for (int step = 0; step < 100; ++step) {
+    for (int step = 0; step < 20; ++step) {
       parallel::Work work = group.all_reduce_async(x);
       kept.push_back(zeros({1000}));
       work.wait();
       kept.push_back(zeros({1000}));
     }
   });
-  CHECK(stand_in::counts().mallocs > before.mallocs + 500);
+  CHECK(stand_in::counts().mallocs > before.mallocs + 100);
   CHECK(stand_in::counts().risky_mallocs == before.risky_mallocs);
 }
 

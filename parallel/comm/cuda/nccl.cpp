@@ -164,7 +164,10 @@ class Nccl final : public Communicator {
       ready_.block(stream_);
       finish_call(as_group(count, call), name);  // only now is the kernel in the stream
       done->record(stream_);
-      if (meet) control_.exchange({});
+      if (!meet) return;
+      second_hand_ = true;  // if this throws, another rank has failed
+      control_.exchange({});
+      second_hand_ = false;
     });
     if (in_flight_.empty()) deadline_ = Clock::now() + control_.timeout();
     in_flight_.push_back(done);

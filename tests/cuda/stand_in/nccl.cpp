@@ -10,6 +10,7 @@
 #include <cmath>
 #include <cstring>
 #include <set>
+#include <thread>
 #include <tuple>
 #include <utility>
 
@@ -124,6 +125,8 @@ const char* objection(const Request& request, const ncclComm& comm, const stand_
 
 ncclResult_t submit(ncclComm_t comm, cudaStream_t handle, const Request& request,
                     std::function<void(const Meeting&)> deliver) {
+  const auto delay = (std::lock_guard(machine().mutex), machine().settings.late_launch);
+  if (comm->rank + 1 == comm->clique->size) std::this_thread::sleep_for(delay);
   const std::lock_guard lock(machine().mutex);
   const auto stream = machine().stream(handle);
   if (const char* why = objection(request, *comm, stream.get())) return refuse(ncclInvalidArgument, request.name, why);

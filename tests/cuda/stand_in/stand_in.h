@@ -48,6 +48,7 @@ struct Settings {
   std::chrono::milliseconds patience{60'000};    // a host wait that lasts longer is a deadlock
   bool link_down = false;                        // collectives never finish, and NCCL does not notice
   bool peer_lost = false;                        // collectives never finish, and NCCL reports a remote error
+  std::chrono::milliseconds late_launch{0};      // by how much the last rank's NCCL calls are delayed
   bool no_algorithm = false;                     // cuDNN supports no convolution
   cudaStream_t stalled = nullptr;                // runs nothing
   std::string failing_call{};                    // the next call of this runtime function fails
