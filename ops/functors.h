@@ -2,11 +2,30 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 #include <variant>
 
 #include "engine/dispatch.h"
 
 namespace shoal::detail::functor {
+
+// exp(x) for x <= 0. On the CPU, float32's is written out: the library's vector form is a call that spills every
+// register, and slow where it underflows, as it does for each masked attention score.
+template <class T>
+SHOAL_ANYWHERE T exp_below_one(T x) {
+#ifndef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    // exp(x) = 2^n exp(r), with |r| <= ln(2) / 2. Adding 1.5 * 2^23 rounds, and leaves n in the low bits.
+    const float shifted = x * 1.44269504F + 0x1.8p23F, n = shifted - 0x1.8p23F;
+    const float r = x - n * 0x1.62e4p-1F - n * 0x1.7f7d1cp-20F;  // ln(2) in two parts; n times the first is exact
+    const float tail = 1 / 24.0F + r * (1 / 120.0F + r * (1 / 720.0F + r * (1 / 5040.0F)));
+    const float series = 1 + r * (1 + r * (1 / 2.0F + r * (1 / 6.0F + r * tail)));
+    const auto power = __builtin_bit_cast(float, (__builtin_bit_cast(std::uint32_t, shifted) + 127) << 23);
+    return x < -87 ? 0 : series * power;
+  }
+#endif
+  return std::exp(x);
+}
 
 // One input. gradient(grad, kept) is given the output if `keeps_output`, and otherwise the input.
 struct FromInput {
@@ -76,7 +95,7 @@ struct Gelu : FromInput {
   SHOAL_SCALAR T below(T x) const { return T(0.5) + T(0.5) * std::erf(x * T(0.70710678118654752)); }
   SHOAL_SCALAR T value(T x) const { return x * below(x); }
   SHOAL_SCALAR T gradient(T grad, T x) const {
-    return grad * (below(x) + x * T(0.39894228040143268) * std::exp(T(-0.5) * x * x));
+    return grad * (below(x) + x * T(0.39894228040143268) * exp_below_one(T(-0.5) * x * x));
   }
 };
 struct TanhGelu : FromInput {

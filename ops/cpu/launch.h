@@ -47,7 +47,7 @@ void each(Device /*device*/, std::int64_t count, std::int64_t cost, F f) {
 }
 
 // The threads that share one row: here one, on a GPU many. All of them run the code between these calls, so it must not
-// write. In every each(), index i goes to the same thread.
+// write. In every each() and reduce(), index i goes to the same thread.
 struct Row {
   static constexpr std::int64_t max_fold_width = 512;
 

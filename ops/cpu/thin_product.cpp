@@ -1,6 +1,6 @@
-// Products in which one matrix is large and the other two are thin: a layer's three, on a micro-batch. The large one
-// does not fit in a cache, and each of its elements is used only a few dozen times. So these loops pass over it once,
-// in its order in memory, and fetch its next part while they multiply. The thin ones stay in the second-level cache.
+// Products in which one matrix is large and the other two are thin: a layer's three, on a small batch. Each element of
+// the large one is used only a few dozen times. So these loops pass over it once, in its order in memory, and fetch its
+// next part while they multiply. The thin ones stay in the second-level cache.
 #include <algorithm>
 
 #include "ops/cpu/tile.h"
@@ -87,11 +87,11 @@ void stream_columns(const Product& p, float* panels) {
   constexpr int64_t run = 128, group = 8 * tile_rows;  // a group fills whole cache lines of the output
   const Matrix large = p.b.transposed();
   pack_all(panels, p.a.transposed(), p.depth, p.rows);
-  parallel_for(ceil_div(p.columns, group), p.rows * p.depth, [&](int64_t begin, int64_t end) {
+  parallel_for(ceil_div(p.columns, tile_rows), p.rows * p.depth, [&](int64_t begin, int64_t end) {
     vectorized([&] {
       alignas(64) float sums[group * thin_rows];
-      for (int64_t left = begin * group; left < end * group; left += group) {
-        const int64_t right = std::min(left + group, p.columns);
+      for (int64_t left = begin * tile_rows; left < end * tile_rows; left += group) {
+        const int64_t right = std::min({left + group, end * tile_rows, p.columns});
         for (int64_t j = left; j < right; j += tile_rows) {
           const int64_t count = std::min(tile_rows, right - j);
           Prefetch next(large, j + count, std::min(j + 2 * tile_rows, p.columns), p.depth,
@@ -188,9 +188,9 @@ struct Plan {
 };
 
 Plan plan_for(const Product& p) {
-  // More than a second-level cache holds, and not itself thin.
+  // Large enough that packing it shows, and not itself thin.
   const auto large = [](int64_t rows, int64_t columns) {
-    return rows * columns >= 1 << 18 && std::min(rows, columns) >= 256;
+    return rows * columns >= 1 << 15 && std::min(rows, columns) >= 128;
   };
   const auto padded = [](int64_t count) { return ceil_div(count, tile_columns) * tile_columns; };
   if (p.batch != 1) return {};

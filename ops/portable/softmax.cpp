@@ -4,13 +4,7 @@
 namespace shoal::detail::SHOAL_BACKEND {
 namespace {
 
-// exp(x) for x <= 0. Vector exp is slow where float32 underflows, as it does for every masked attention score.
-template <class T>
-SHOAL_DEVICE T exp_below_one(T x) {
-  const bool vanishes = sizeof(T) == 4 && x < T(-87);
-  const T power = std::exp(vanishes ? T(0) : x);
-  return vanishes ? T(0) : power;
-}
+using functor::exp_below_one;
 
 template <class T>
 SHOAL_DEVICE T largest(launch::Row threads, const T* x, int64_t count) {
@@ -34,10 +28,14 @@ void softmax_rows(In out, In input, bool log) {
     const T* x = from + row * count;
     T* y = to + row * count;
     const T top = largest(threads, x, count);
-    const T total = sum_of_exponentials(threads, x, count, top);
-    const T term = log ? std::log(total) : 1 / total;
-    if (log) return threads.each(count, [&](int64_t i) { y[i] = x[i] - top - term; });
-    threads.each(count, [&](int64_t i) { y[i] = exp_below_one(x[i] - top) * term; });
+    if (log) {
+      const T term = std::log(sum_of_exponentials(threads, x, count, top));
+      return threads.each(count, [&](int64_t i) { y[i] = x[i] - top - term; });
+    }
+    threads.each(count, [&](int64_t i) { y[i] = exp_below_one(x[i] - top); });
+    const T share = 1 / T(threads.reduce(
+                            count, 0.0, [&](int64_t i) { return double(y[i]); }, Plus{}));
+    threads.each(count, [&](int64_t i) { y[i] *= share; });
   });
 }
 

@@ -158,6 +158,14 @@ TEST_CASE("randint is even, also in the pairs that it takes from one random numb
   }
 }
 
+TEST_CASE("softmax is right to a few roundings down to where float32 underflows, and zero below") {
+  const Tensor falling = arange(8000).to(DType::float32) * -0.01;
+  const Tensor exact = softmax(falling.to("cpu").to(DType::float64), 0);
+  CHECK(amax(abs(softmax(falling, 0).to("cpu") / exact - 1)).item() < 5e-7);
+  CHECK(softmax(tensor({0.0, -200.0, -1e30, -infinity}), 0).to_vector() == std::vector<float>{1, 0, 0, 0});
+  CHECK(std::isnan(softmax(tensor({0.0, not_a_number}), 0)[0].item()));
+}
+
 TEST_CASE("an infinity in a product reaches only its own row") {
   const Tensor x = ones({9, 26});
   x[4][20].fill_(infinity);
