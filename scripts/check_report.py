@@ -61,10 +61,10 @@ def check_controls(page: Page, name: str) -> None:
 
     first, length = picture(page), page.evaluate("view.end - view.begin")
     zooms = repeat_until(page, wheel, f"view.end - view.begin < {length / 2}")
-    zoomed, end = picture(page), page.evaluate("view.end")
-    check(zooms and zoomed != first, f"{name}: the timeline zooms")
-    moves = repeat_until(page, drag, f"view.end > {end}")  # a late zoom could only lower it
-    check(moves and picture(page) != zoomed, f"{name}: the timeline moves")
+    check(zooms and picture(page) != first, f"{name}: the timeline zooms")
+    # Inside one long bar a move leaves the picture as it was, so only the view tells.
+    end = page.evaluate("view.end")
+    check(repeat_until(page, drag, f"view.end > {end}"), f"{name}: the timeline moves")
 
 
 def check_strategy(page: Page, name: str, report: Path, screenshots: Path) -> None:
