@@ -70,12 +70,10 @@ void reduce_as(const Meeting& meeting, ncclRedOp_t op, std::size_t first, std::s
     for (const auto& [rank, bytes] : meeting.given) {
       T value;
       std::memcpy(&value, &bytes[(first + i) * sizeof(T)], sizeof(T));
-      if (rank == 0)
+      if (rank == 0 || (op != ncclSum && std::isnan(total)))  // NCCL uses fmax and fmin, which drop NaN
         total = value;
       else if (op == ncclSum)
         total = static_cast<T>(total + value);
-      else if (std::isnan(total))  // as fmax and fmin, which NCCL uses
-        total = value;
       else
         total = op == ncclMax ? std::max(total, value) : std::min(total, value);
     }
