@@ -1,7 +1,7 @@
 // What tracing adds to the cnn's training step when it is on, and what its hooks cost when it is off.
 #include <algorithm>
 
-#include "engine/recorder.h"
+#include "engine/runtime/recorder.h"
 #include "examples/example.h"
 #include "examples/models/cnn.h"
 

@@ -10,9 +10,9 @@
 
 #include "data/csv_cells.h"
 #include "data/csv_layout.h"
+#include "data/file.h"
 #include "data/parse.h"
 #include "engine/cpu/threads.h"
-#include "engine/file.h"
 #include "engine/tensor_impl.h"
 
 namespace shoal::detail::csv {

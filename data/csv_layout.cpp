@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "data/csv_cells.h"
-#include "engine/file.h"
+#include "data/file.h"
 
 namespace shoal::detail::csv {
 namespace {

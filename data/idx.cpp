@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "data/parse.h"
-#include "ops/stored_array.h"
+#include "data/stored_array.h"
 
 namespace shoal::detail {
 namespace {

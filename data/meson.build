@@ -1,2 +1,4 @@
-sources += files('csv.cpp', 'csv_layout.cpp', 'idx.cpp', 'loader.cpp', 'npy.cpp')
+sources += files(
+  'csv.cpp', 'csv_layout.cpp', 'file.cpp', 'idx.cpp', 'loader.cpp', 'npy.cpp', 'safetensors.cpp', 'stored_array.cpp',
+)
 install_headers('files.h', 'loader.h', subdir: 'shoal/data')

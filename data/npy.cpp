@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "data/parse.h"
-#include "ops/stored_array.h"
+#include "data/stored_array.h"
 
 namespace shoal::detail {
 namespace {

@@ -4,8 +4,8 @@
 #include <bit>
 #include <utility>
 
-#include "engine/recorder.h"
 #include "engine/require.h"
+#include "engine/runtime/recorder.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>

@@ -5,7 +5,7 @@
 
 #include "engine/backend.h"
 #include "engine/link.h"
-#include "engine/recorder.h"
+#include "engine/runtime/recorder.h"
 #include "engine/tensor_impl.h"
 
 namespace shoal::detail {

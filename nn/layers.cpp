@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "engine/require.h"
-#include "engine/thread_state.h"
+#include "engine/runtime/task_context.h"
 #include "nn/init.h"
 #include "ops/create.h"
 #include "ops/index.h"

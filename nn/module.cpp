@@ -4,8 +4,8 @@
 #include <ostream>
 
 #include "engine/autograd.h"
+#include "engine/autograd/graph.h"
 #include "engine/copy.h"
-#include "engine/graph.h"
 #include "engine/require.h"
 #include "nn/tree.h"
 

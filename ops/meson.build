@@ -5,7 +5,7 @@ portable_sources = files(
 )
 sources += portable_sources + files(
   'arithmetic.cpp', 'conv.cpp', 'create.cpp', 'index.cpp', 'loss.cpp', 'math.cpp', 'matmul.cpp', 'normalize.cpp',
-  'op.cpp', 'print.cpp', 'reduce.cpp', 'stored_array.cpp', 'view.cpp',
+  'op.cpp', 'print.cpp', 'reduce.cpp', 'view.cpp',
 )
 subdir('cpu')
 install_headers('conv.h', 'create.h', 'index.h', 'loss.h', 'math.h', 'matmul.h', 'normalize.h', 'reduce.h',

@@ -2,7 +2,7 @@
 
 #include <tuple>
 
-#include "engine/checkpoint.h"
+#include "engine/autograd/checkpoint.h"
 #include "ops/index.h"
 #include "ops/math.h"
 #include "ops/op.h"

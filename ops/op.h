@@ -1,10 +1,10 @@
 // What every op begins with: its name, for errors, the trace and the graph, and the one device that it runs on.
 #pragma once
 
+#include "engine/autograd/graph.h"
 #include "engine/copy.h"
-#include "engine/graph.h"
-#include "engine/recorder.h"
 #include "engine/require.h"
+#include "engine/runtime/recorder.h"
 #include "ops/kernels.h"
 
 namespace shoal::detail {

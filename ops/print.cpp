@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/graph.h"
+#include "engine/autograd/graph.h"
 #include "engine/require.h"
 #include "ops/index.h"
 

@@ -1,8 +1,8 @@
 // Step 3: run the replicas at the same time, each on a worker thread. It needs no gradient of its own: every node
 // remembers the thread that recorded it, and the backward pass runs it there again.
-#include "engine/recorder.h"
 #include "engine/require.h"
-#include "engine/workers.h"
+#include "engine/runtime/recorder.h"
+#include "engine/runtime/workers.h"
 #include "parallel/steps.h"
 
 namespace shoal {

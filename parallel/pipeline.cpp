@@ -7,13 +7,13 @@
 #include <numeric>
 
 #include "engine/autograd.h"
+#include "engine/autograd/graph.h"
 #include "engine/backend.h"
 #include "engine/copy.h"
-#include "engine/graph.h"
-#include "engine/recorder.h"
 #include "engine/require.h"
-#include "engine/signal.h"
-#include "engine/workers.h"
+#include "engine/runtime/recorder.h"
+#include "engine/runtime/signal.h"
+#include "engine/runtime/workers.h"
 #include "ops/math.h"
 #include "parallel/balance.h"
 #include "parallel/schedule.h"

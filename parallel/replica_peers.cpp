@@ -3,11 +3,11 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "engine/recorder.h"
 #include "engine/require.h"
+#include "engine/runtime/recorder.h"
+#include "engine/runtime/task_context.h"
+#include "engine/runtime/workers.h"
 #include "engine/tensor_impl.h"
-#include "engine/thread_state.h"
-#include "engine/workers.h"
 #include "ops/peers.h"
 #include "parallel/data_parallel.h"
 

@@ -1,7 +1,7 @@
 // Step 2: give each device a copy of the module. The gradient is the sum of the copies' gradients, on the source.
+#include "engine/autograd/graph.h"
 #include "engine/copy.h"
-#include "engine/graph.h"
-#include "engine/recorder.h"
+#include "engine/runtime/recorder.h"
 #include "nn/tree.h"
 #include "parallel/steps.h"
 

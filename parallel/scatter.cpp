@@ -1,10 +1,10 @@
 // Step 1: cut the batch into shards and send one to each device. The gradient is a gather.
 #include <algorithm>
 
+#include "engine/autograd/graph.h"
 #include "engine/copy.h"
-#include "engine/graph.h"
-#include "engine/recorder.h"
 #include "engine/require.h"
+#include "engine/runtime/recorder.h"
 #include "parallel/steps.h"
 
 namespace shoal::parallel {

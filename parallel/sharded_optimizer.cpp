@@ -5,10 +5,10 @@
 
 #include <algorithm>
 
+#include "engine/autograd/graph.h"
 #include "engine/copy.h"
-#include "engine/graph.h"
-#include "engine/recorder.h"
 #include "engine/require.h"
+#include "engine/runtime/recorder.h"
 #include "parallel/comm/group.h"
 #include "parallel/comm/wire.h"
 #include "parallel/distributed/reducer.h"

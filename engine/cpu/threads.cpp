@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "engine/require.h"
-#include "engine/thread_state.h"
-#include "engine/workers.h"
+#include "engine/runtime/task_context.h"
+#include "engine/runtime/workers.h"
 
 #ifdef _OPENMP
 #include <omp.h>

@@ -3,8 +3,8 @@
 #include <string_view>
 
 #include "engine/cuda/gpu.h"
-#include "engine/recorder.h"
 #include "engine/require.h"
+#include "engine/runtime/recorder.h"
 
 #if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>

@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "engine/require.h"
-#include "engine/workers.h"
+#include "engine/runtime/workers.h"
 #include "parallel/comm/socket.h"
 
 namespace shoal::detail {

@@ -12,7 +12,7 @@
 #include "engine/backend.h"
 #include "engine/copy.h"
 #include "engine/link.h"
-#include "engine/recorder.h"
+#include "engine/runtime/recorder.h"
 #include "engine/tensor_impl.h"
 #include "parallel/comm/environment.h"
 #include "parallel/comm/ring.h"

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "engine/recorder.h"
+#include "engine/runtime/recorder.h"
+#include "engine/runtime/task_context.h"
 #include "engine/tensor_impl.h"
-#include "engine/thread_state.h"
 #include "parallel/comm/wire.h"
 
 namespace shoal::detail {

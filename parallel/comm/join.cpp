@@ -6,7 +6,7 @@
 
 #include "engine/backend.h"
 #include "engine/cpu/threads.h"
-#include "engine/thread_state.h"
+#include "engine/runtime/task_context.h"
 #include "parallel/comm/group.h"
 #include "parallel/comm/rendezvous.h"
 #include "parallel/comm/wire.h"

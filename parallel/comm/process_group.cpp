@@ -4,9 +4,9 @@
 
 #include <array>
 
+#include "engine/autograd/graph.h"
 #include "engine/copy.h"
-#include "engine/graph.h"
-#include "engine/recorder.h"
+#include "engine/runtime/recorder.h"
 #include "parallel/comm/group.h"
 #include "parallel/comm/wire.h"
 

@@ -11,7 +11,7 @@
 #include <algorithm>
 
 #include "engine/copy.h"
-#include "engine/recorder.h"
+#include "engine/runtime/recorder.h"
 #include "engine/tensor_impl.h"
 #include "ops/math.h"
 

@@ -9,7 +9,7 @@
 #include <unordered_set>
 
 #include "engine/copy.h"
-#include "engine/recorder.h"
+#include "engine/runtime/recorder.h"
 #include "ops/math.h"
 #include "parallel/comm/wire.h"
 #include "parallel/distributed/reducer.h"

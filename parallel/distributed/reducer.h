@@ -9,8 +9,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "engine/graph.h"
-#include "engine/watch.h"
+#include "engine/autograd/graph.h"
+#include "engine/autograd/observer.h"
 #include "parallel/comm/group.h"
 
 namespace shoal::detail {

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <array>
 
+#include "engine/autograd/graph.h"
 #include "engine/cpu/threads.h"
-#include "engine/graph.h"
 #include "engine/require.h"
 #include "parallel/comm/environment.h"
 

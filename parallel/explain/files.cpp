@@ -7,7 +7,7 @@
 #include <chrono>
 #include <nlohmann/json.hpp>
 
-#include "engine/file.h"
+#include "data/file.h"
 #include "parallel/comm/socket.h"
 #include "parallel/explain/profile.h"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "engine/link.h"
-#include "engine/recorder.h"
+#include "engine/runtime/recorder.h"
 
 namespace shoal::detail {
 

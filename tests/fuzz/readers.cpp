@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "data/parse.h"
-#include "nn/safetensors_parse.h"
+#include "data/safetensors_parse.h"
 
 namespace {
 

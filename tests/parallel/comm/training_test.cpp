@@ -2,7 +2,7 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "engine/recorder.h"
+#include "engine/runtime/recorder.h"
 #include "tests/parallel/comm/groups.h"
 
 using namespace shoal;

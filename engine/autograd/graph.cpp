@@ -1,13 +1,13 @@
 // Building the graph, and a tensor's view of it.
-#include "engine/graph.h"
+#include "engine/autograd/graph.h"
 
 #include <algorithm>
 
 #include "engine/autograd.h"
-#include "engine/checkpoint.h"
+#include "engine/autograd/checkpoint.h"
 #include "engine/copy.h"
-#include "engine/recorder.h"
 #include "engine/require.h"
+#include "engine/runtime/recorder.h"
 
 namespace shoal {
 namespace detail {

@@ -1,4 +1,4 @@
-#include "engine/recorder.h"
+#include "engine/runtime/recorder.h"
 
 #include <mutex>
 #include <utility>

@@ -1,5 +1,5 @@
 // Whole-file reads and all-or-nothing writes, on stdio and fsync.
-#include "engine/file.h"
+#include "data/file.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

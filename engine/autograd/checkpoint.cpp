@@ -1,12 +1,12 @@
-#include "engine/checkpoint.h"
+#include "engine/autograd/checkpoint.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "engine/autograd.h"
 #include "engine/copy.h"
-#include "engine/recorder.h"
 #include "engine/require.h"
+#include "engine/runtime/recorder.h"
 
 namespace shoal {
 namespace detail {

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/file.h"
+#include "data/file.h"
 #include "engine/tensor.h"
 
 namespace shoal::detail {

@@ -7,13 +7,13 @@
 #include <memory_resource>
 #include <unordered_map>
 
+#include "engine/autograd/graph.h"
+#include "engine/autograd/observer.h"
 #include "engine/copy.h"
-#include "engine/graph.h"
-#include "engine/recorder.h"
 #include "engine/require.h"
-#include "engine/signal.h"
-#include "engine/watch.h"
-#include "engine/workers.h"
+#include "engine/runtime/recorder.h"
+#include "engine/runtime/signal.h"
+#include "engine/runtime/workers.h"
 
 namespace shoal {
 namespace detail {

@@ -1,4 +1,4 @@
-#include "engine/workers.h"
+#include "engine/runtime/workers.h"
 
 #include <algorithm>
 #include <deque>
@@ -6,10 +6,10 @@
 
 #include "engine/backend.h"
 #include "engine/cpu/threads.h"
-#include "engine/recorder.h"
 #include "engine/require.h"
-#include "engine/signal.h"
-#include "engine/thread_state.h"
+#include "engine/runtime/recorder.h"
+#include "engine/runtime/signal.h"
+#include "engine/runtime/task_context.h"
 
 namespace shoal::detail {
 namespace {

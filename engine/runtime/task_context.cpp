@@ -1,5 +1,5 @@
 // The public ways to read and change a thread's state.
-#include "engine/thread_state.h"
+#include "engine/runtime/task_context.h"
 
 #include <array>
 

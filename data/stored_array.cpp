@@ -1,5 +1,5 @@
 // Converts the numbers of a file to one of the five dtypes, and writes a tensor's numbers out.
-#include "ops/stored_array.h"
+#include "data/stored_array.h"
 
 #include <cmath>
 #include <limits>

@@ -7,8 +7,8 @@
 #include <mutex>
 #include <vector>
 
+#include "engine/autograd/graph.h"
 #include "engine/function_ref.h"
-#include "engine/graph.h"
 
 namespace shoal::detail {
 

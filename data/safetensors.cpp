@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 #include <tuple>
 
-#include "nn/safetensors_parse.h"
-#include "ops/stored_array.h"
+#include "data/safetensors_parse.h"
+#include "data/stored_array.h"
 
 namespace shoal::detail {
 namespace {

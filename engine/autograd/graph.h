@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "engine/function_ref.h"
+#include "engine/runtime/task_context.h"
 #include "engine/tensor_impl.h"
-#include "engine/thread_state.h"
 
 namespace shoal::detail {
 
