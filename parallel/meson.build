@@ -1,6 +1,7 @@
 sources += files(
-  'data_parallel.cpp', 'gather.cpp', 'parallel_apply.cpp', 'replica_peers.cpp', 'replicate.cpp', 'scatter.cpp',
+  'data_parallel.cpp', 'gather.cpp', 'parallel_apply.cpp', 'replicate.cpp', 'scatter.cpp',
 )
+sources += files('replicas/peers.cpp')
 install_headers('data_parallel.h', 'nested.h', 'steps.h', subdir: 'shoal/parallel')
 
 subdir('comm')
@@ -8,8 +9,8 @@ sources += files('distributed/gradient_sync.cpp', 'distributed/reducer.cpp', 'di
 install_headers('distributed.h', 'process_group.h', subdir: 'shoal/parallel')
 shoal_run_sources = files('launch/children.cpp', 'launch/job.cpp', 'launch/main.cpp')
 
-sources += files('balance.cpp', 'pipeline.cpp', 'schedule.cpp', 'sharded_optimizer.cpp')
+sources += files('pipeline/balance.cpp', 'pipeline/pipeline.cpp', 'pipeline/schedule.cpp', 'sharded/optimizer.cpp')
 install_headers('pipeline.h', 'sharded_optimizer.h', subdir: 'shoal/parallel')
 
-subdir('explain')
+subdir('trace')
 install_headers('trace.h', subdir: 'shoal/parallel')

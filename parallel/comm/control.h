@@ -17,7 +17,7 @@
 
 #include "engine/require.h"
 #include "engine/runtime/workers.h"
-#include "parallel/comm/socket.h"
+#include "parallel/comm/transport/socket.h"
 
 namespace shoal::detail {
 

@@ -1,7 +1,6 @@
-sources += files(
-  'control.cpp', 'environment.cpp', 'group.cpp', 'join.cpp', 'process_group.cpp', 'rendezvous.cpp', 'ring.cpp',
-  'socket.cpp', 'socket_control.cpp', 'store.cpp',
-)
+sources += files('collectives.cpp', 'control.cpp', 'group.cpp', 'ring.cpp')
+sources += files('bootstrap/environment.cpp', 'bootstrap/join.cpp', 'bootstrap/rendezvous.cpp', 'bootstrap/store.cpp')
+sources += files('transport/socket.cpp', 'transport/socket_control.cpp')
 gloo_dep = cxx.find_library('gloo', has_headers: 'gloo/transport/tcp/device.h', required: get_option('gloo'))
-sources += files(gloo_dep.found() ? 'gloo.cpp' : 'no_gloo.cpp')
+sources += files(gloo_dep.found() ? 'transport/gloo.cpp' : 'transport/no_gloo.cpp')
 core_deps += gloo_dep

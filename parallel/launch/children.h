@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "parallel/comm/socket.h"
+#include "parallel/comm/transport/socket.h"
 
 namespace shoal::detail {
 

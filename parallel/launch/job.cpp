@@ -12,9 +12,9 @@
 #include <set>
 
 #include "engine/require.h"
-#include "parallel/comm/environment.h"
-#include "parallel/comm/rendezvous.h"
-#include "parallel/comm/store.h"
+#include "parallel/comm/bootstrap/environment.h"
+#include "parallel/comm/bootstrap/rendezvous.h"
+#include "parallel/comm/bootstrap/store.h"
 #include "parallel/launch/children.h"
 
 namespace shoal::detail {

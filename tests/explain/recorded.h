@@ -1,8 +1,8 @@
 // A program's Recording, for tests that look past the summary's text.
 #pragma once
 
-#include "parallel/explain/collector.h"
-#include "parallel/explain/profile.h"
+#include "parallel/trace/collector.h"
+#include "parallel/trace/profile.h"
 #include "tests/check.h"
 
 namespace shoal::test {

@@ -5,7 +5,7 @@
 #include <chrono>
 #include <thread>
 
-#include "parallel/schedule.h"
+#include "parallel/pipeline/schedule.h"
 #include "tests/check.h"
 #include "tests/parallel/random_model.h"
 

@@ -5,9 +5,9 @@
 
 #include <thread>
 
-#include "parallel/comm/rendezvous.h"
-#include "parallel/comm/socket_control.h"
-#include "parallel/comm/store.h"
+#include "parallel/comm/bootstrap/rendezvous.h"
+#include "parallel/comm/bootstrap/store.h"
+#include "parallel/comm/transport/socket_control.h"
 #include "tests/check.h"
 
 using namespace shoal::detail;

@@ -1,5 +1,5 @@
 // Finding a rank's place from each launcher's variables.
-#include "parallel/comm/environment.h"
+#include "parallel/comm/bootstrap/environment.h"
 
 #include <doctest/doctest.h>
 

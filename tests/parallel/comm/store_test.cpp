@@ -1,5 +1,5 @@
 // The TCPStore server and client, against bytes spelled out from the protocol.
-#include "parallel/comm/store.h"
+#include "parallel/comm/bootstrap/store.h"
 
 #include <doctest/doctest.h>
 

@@ -7,8 +7,8 @@
 #include "engine/backend.h"
 #include "engine/cpu/threads.h"
 #include "engine/runtime/task_context.h"
+#include "parallel/comm/bootstrap/rendezvous.h"
 #include "parallel/comm/group.h"
-#include "parallel/comm/rendezvous.h"
 #include "parallel/comm/wire.h"
 
 namespace shoal::detail {

@@ -5,8 +5,8 @@
 #include <memory>
 #include <string>
 
+#include "parallel/comm/bootstrap/environment.h"
 #include "parallel/comm/control.h"
-#include "parallel/comm/environment.h"
 
 namespace shoal::detail {
 

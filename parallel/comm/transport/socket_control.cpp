@@ -1,6 +1,6 @@
 // The control channel between processes. A thread reads all the sockets, so a rank notices a lost peer,
 // and answers a probe, whatever else it is doing.
-#include "parallel/comm/socket_control.h"
+#include "parallel/comm/transport/socket_control.h"
 
 #include <poll.h>
 #include <unistd.h>

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "parallel/explain/recording.h"
+#include "parallel/trace/recording.h"
 
 namespace shoal::detail {
 

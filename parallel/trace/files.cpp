@@ -1,4 +1,4 @@
-#include "parallel/explain/files.h"
+#include "parallel/trace/files.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -8,8 +8,8 @@
 #include <nlohmann/json.hpp>
 
 #include "data/file.h"
-#include "parallel/comm/socket.h"
-#include "parallel/explain/profile.h"
+#include "parallel/comm/transport/socket.h"
+#include "parallel/trace/profile.h"
 
 namespace shoal::detail {
 

@@ -1,5 +1,5 @@
 // How the processes of a job meet.
-#include "parallel/comm/rendezvous.h"
+#include "parallel/comm/bootstrap/rendezvous.h"
 
 #include <unistd.h>
 
@@ -9,8 +9,8 @@
 #include <random>
 #include <thread>
 
-#include "parallel/comm/socket_control.h"
-#include "parallel/comm/store.h"
+#include "parallel/comm/bootstrap/store.h"
+#include "parallel/comm/transport/socket_control.h"
 #include "parallel/comm/wire.h"
 
 namespace shoal::detail {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "parallel/comm/control.h"
-#include "parallel/comm/socket.h"
+#include "parallel/comm/transport/socket.h"
 
 namespace shoal::detail {
 

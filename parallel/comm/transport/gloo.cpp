@@ -14,7 +14,7 @@
 #include "engine/link.h"
 #include "engine/runtime/recorder.h"
 #include "engine/tensor_impl.h"
-#include "parallel/comm/environment.h"
+#include "parallel/comm/bootstrap/environment.h"
 #include "parallel/comm/ring.h"
 #include "parallel/comm/wire.h"
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "parallel/comm/socket.h"
+#include "parallel/comm/transport/socket.h"
 
 namespace shoal::detail {
 

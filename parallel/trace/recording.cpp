@@ -1,4 +1,4 @@
-#include "parallel/explain/recording.h"
+#include "parallel/trace/recording.h"
 
 #include <algorithm>
 #include <tuple>

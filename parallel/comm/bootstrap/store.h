@@ -9,7 +9,7 @@
 #include <string_view>
 #include <thread>
 
-#include "parallel/comm/socket.h"
+#include "parallel/comm/transport/socket.h"
 
 namespace shoal::detail {
 

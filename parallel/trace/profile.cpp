@@ -1,5 +1,5 @@
 // The sums of a Recording. Every moment of a thread belongs to its innermost interval, and so to one phase.
-#include "parallel/explain/profile.h"
+#include "parallel/trace/profile.h"
 
 #include <algorithm>
 #include <map>

@@ -6,10 +6,10 @@
 #include <cstdlib>
 
 #include "engine/require.h"
-#include "parallel/comm/environment.h"
-#include "parallel/explain/collector.h"
-#include "parallel/explain/files.h"
-#include "parallel/explain/profile.h"
+#include "parallel/comm/bootstrap/environment.h"
+#include "parallel/trace/collector.h"
+#include "parallel/trace/files.h"
+#include "parallel/trace/profile.h"
 
 namespace shoal {
 

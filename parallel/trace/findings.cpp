@@ -5,7 +5,7 @@
 
 #include "engine/allocator.h"
 #include "engine/require.h"
-#include "parallel/explain/profile.h"
+#include "parallel/trace/profile.h"
 
 namespace shoal::detail {
 namespace {

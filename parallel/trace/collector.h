@@ -9,7 +9,7 @@
 #include <unordered_set>
 
 #include "engine/backend.h"
-#include "parallel/explain/recording.h"
+#include "parallel/trace/recording.h"
 
 namespace shoal::detail {
 

@@ -1,5 +1,5 @@
 // The variables of shoal-run and torchrun, of Open MPI's mpirun, and of Slurm's srun.
-#include "parallel/comm/environment.h"
+#include "parallel/comm/bootstrap/environment.h"
 
 #include <algorithm>
 #include <array>

@@ -1,5 +1,5 @@
 // TCP sockets on which every wait has a deadline. All are non-blocking, and closed on exec.
-#include "parallel/comm/socket.h"
+#include "parallel/comm/transport/socket.h"
 
 #include <arpa/inet.h>
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-#include "parallel/explain/collector.h"
+#include "parallel/trace/collector.h"
 
 #include <sched.h>
 #include <unistd.h>
@@ -9,7 +9,7 @@
 #include "engine/autograd/graph.h"
 #include "engine/cpu/threads.h"
 #include "engine/require.h"
-#include "parallel/comm/environment.h"
+#include "parallel/comm/bootstrap/environment.h"
 
 namespace shoal::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "parallel/explain/recording.h"
+#include "parallel/trace/recording.h"
 
 namespace shoal::detail {
 

@@ -1,4 +1,4 @@
-#include "parallel/balance.h"
+#include "parallel/pipeline/balance.h"
 
 #include <algorithm>
 #include <unordered_map>

@@ -15,8 +15,8 @@
 #include "engine/runtime/signal.h"
 #include "engine/runtime/workers.h"
 #include "ops/math.h"
-#include "parallel/balance.h"
-#include "parallel/schedule.h"
+#include "parallel/pipeline/balance.h"
+#include "parallel/pipeline/schedule.h"
 #include "parallel/steps.h"
 
 namespace shoal::parallel {

@@ -1,5 +1,5 @@
 // The TCPStore server and client.
-#include "parallel/comm/store.h"
+#include "parallel/comm/bootstrap/store.h"
 
 #include <poll.h>
 

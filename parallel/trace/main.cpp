@@ -3,8 +3,8 @@
 
 #include <CLI/CLI.hpp>
 
-#include "parallel/explain/files.h"
-#include "parallel/explain/profile.h"
+#include "parallel/trace/files.h"
+#include "parallel/trace/profile.h"
 
 using namespace shoal::detail;
 
