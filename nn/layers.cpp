@@ -28,7 +28,7 @@ Tensor detail::BatchNorm::forward(const Tensor& x) {
           "BatchNorm{}d: the input has shape {}, but must be {}.", images_ ? 2 : 1, x.shape(),
           images_ ? "[N, C, H, W]" : "[N, C] or [N, C, L]");
   Tensor y = batch_norm(x, running_mean, running_var, weight, bias, {training(), options_.momentum, options_.eps});
-  if (training() && !thread_state().replaying) num_batches_tracked += 1;
+  if (training() && !task_context().replaying) num_batches_tracked += 1;
   return y;
 }
 

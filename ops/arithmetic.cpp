@@ -191,7 +191,7 @@ namespace {
 Tensor prepare_write(const Op& op, const char* instead, const Tensor& target, const Tensor& source) {
   const bool tracked = target.requires_grad() || (source.defined() && source.requires_grad());
   op.require(
-      !tracked || !thread_state().recording,
+      !tracked || !task_context().recording,
       "a tensor that requires a gradient cannot take part in a change in place. Write {}, or use a NoGrad scope.",
       instead);
   op.require(!is_expanded(target), "the tensor {} comes from expand(), so its elements share memory. clone() it.",

@@ -39,7 +39,7 @@ Tensor from_table(const Tensor& table, const Shape& shape, int dim) {
 Tensor join(const Op& op, const Tensor& moments, const Tensor& like, const Tensor& running_mean,
             const Tensor& running_var, const BatchNormOptions& options) {
   Tensor stats = empty({moments.size(1)}, like);
-  const bool update = running_mean.defined() && !thread_state().replaying;
+  const bool update = running_mean.defined() && !task_context().replaying;
   const Tensor means = update ? as_contiguous(running_mean) : Tensor();
   const Tensor variances = update ? as_contiguous(running_var) : Tensor();
   op->join_moments(stats, means, variances, as_contiguous(moments), options.momentum, options.eps);
@@ -68,9 +68,9 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   }
   const Tensor table = as_table(x, 1), scale = per_feature(op, x, 1, weight, 1), shift = per_feature(op, x, 1, bias, 0);
   const std::int64_t channels = x.size(1);
-  Peers* peers = options.training ? thread_state().peers : nullptr;
+  Peers* peers = options.training ? task_context().peers : nullptr;
   op.require(
-      !options.training || !thread_state().below_peers,
+      !options.training || !task_context().below_peers,
       "the layer is in a parallel call inside another, so it cannot see the whole batch. Move it out of the inner "
       "call, or give the outer one {{.sync_batch_norm = false}}.");
   op.require(!options.training || peers || table.size(0) != 1,

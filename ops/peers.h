@@ -1,4 +1,4 @@
-// All that BatchNorm knows of the other replicas or ranks. A strategy puts its own in thread_state().peers.
+// All that BatchNorm knows of the other replicas or ranks. A strategy puts its own in task_context().peers.
 #pragma once
 
 #include "engine/tensor.h"

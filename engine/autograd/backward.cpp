@@ -115,7 +115,7 @@ class Pass {
 
   // No thread can wait for ever: the earliest node that has not run waits for nothing.
   void run_nodes_of(std::uint64_t thread) {
-    ThreadState& state = thread_state();
+    TaskContext& state = task_context();
     const Scoped no_grad(state.recording, false);
     const Scoped inside(state.in_backward, true);
     const Scoped alone(state.whole_pass, threads_.size() == 1);
@@ -203,7 +203,7 @@ void Tensor::backward(const Tensor& grad, BackwardOptions options) const {
   require(requires_grad(),
           "backward: the tensor has no graph. It was computed under NoGrad, or from tensors of which none requires a "
           "gradient.");
-  require(!thread_state().in_backward, "backward: called from a hook or a gradient, inside another backward pass.");
+  require(!task_context().in_backward, "backward: called from a hook or a gradient, inside another backward pass.");
   require(grad.defined() || numel() == 1,
           "backward: the tensor has shape {}, not one element. Reduce it with sum() or mean(), or pass its gradient.",
           shape());

@@ -39,10 +39,10 @@ bool same_values(const Tensor& first, const Tensor& second) {
 }  // namespace
 
 Checkpoint::Checkpoint(std::function<Tensor(const Tensor&)> body, const Tensor& input)
-    : body_(std::move(body)), input_(input), input_requires_grad_(input.requires_grad()), state_(thread_state()) {}
+    : body_(std::move(body)), input_(input), input_requires_grad_(input.requires_grad()), state_(task_context()) {}
 
 Tensor Checkpoint::run(const Tensor& input) {
-  const Scoped active(thread_state().checkpoint, this);
+  const Scoped active(task_context().checkpoint, this);
   Tensor output = body_(input);
   first_run_ = false;
   if (!entries_.empty()) sample_ = sample_of(output);
@@ -65,7 +65,7 @@ std::function<Tensor()> Checkpoint::save(const Tensor& tensor) {
     require_same_run(next_entry_ < entries_.size());
     const Entry& entry = entries_[next_entry_++];
     require_same_run(entry.shape == tensor.shape() && entry.dtype == tensor.dtype() && entry.device == tensor.device());
-    const Scoped plain(thread_state().checkpoint, nullptr);
+    const Scoped plain(task_context().checkpoint, nullptr);
     if (const auto holder = entry.holder.lock()) *holder = Saved(tensor);
     return [] { return Tensor(); };  // nothing walks the second run's graph
   }
@@ -88,10 +88,10 @@ void Checkpoint::replay() {
   }
   Tensor input = (*input_).detach();
   input.requires_grad_(input_requires_grad_);
-  ThreadState again = state_;
+  TaskContext again = state_;
   again.replaying = true;
   again.checkpoint = this;
-  const Scoped state(thread_state(), std::move(again));
+  const Scoped state(task_context(), std::move(again));
   next_entry_ = next_result_ = 0;
   const Tensor sample = sample_of(body_(input));
   require_same_run(next_entry_ == entries_.size() && same_values(sample_, sample));
@@ -101,13 +101,13 @@ void Checkpoint::replay() {
 }
 
 Tensor Checkpoint::once(FunctionRef<Tensor()> compute) {
-  Checkpoint* self = thread_state().checkpoint;
+  Checkpoint* self = task_context().checkpoint;
   if (!self) return compute();
   if (!self->first_run_) {
     require_same_run(self->next_result_ < self->results_.size());
     return self->results_[self->next_result_++];
   }
-  const Scoped outer(thread_state().checkpoint, self->state_.checkpoint);  // which may itself be in its second run
+  const Scoped outer(task_context().checkpoint, self->state_.checkpoint);  // which may itself be in its second run
   Tensor result = once(compute);
   self->results_.push_back(result.detach());
   return result;
@@ -117,7 +117,7 @@ Tensor Checkpoint::once(FunctionRef<Tensor()> compute) {
 
 Tensor autograd::checkpoint(std::function<Tensor(const Tensor&)> body, const Tensor& input) {
   detail::require(body != nullptr, "checkpoint: the body is empty.");
-  if (!detail::thread_state().recording) return body(input);
+  if (!detail::task_context().recording) return body(input);
   return std::make_shared<detail::Checkpoint>(std::move(body), input)->run(input);
 }
 

@@ -39,7 +39,7 @@ class Checkpoint : public std::enable_shared_from_this<Checkpoint> {
   std::function<Tensor(const Tensor&)> body_;
   Saved input_;
   bool input_requires_grad_;
-  ThreadState state_;  // as the body first saw it
+  TaskContext state_;  // as the body first saw it
   std::vector<Entry> entries_;
   std::vector<std::pair<std::weak_ptr<Storage>, std::uint64_t>> versions_;
   std::vector<Tensor> results_;  // of once()

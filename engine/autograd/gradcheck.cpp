@@ -81,7 +81,7 @@ void compare(std::size_t input, const Matrix& computed, const Matrix& measured) 
 }  // namespace
 
 void autograd::gradcheck(Function function, const std::vector<Tensor>& inputs) {
-  const Scoped recording(thread_state().recording, true);
+  const Scoped recording(task_context().recording, true);
   const bool chosen = should_record(inputs);
   std::vector<Tensor> leaves = inputs;
   std::vector<std::size_t> checked;
@@ -101,8 +101,8 @@ void autograd::gradcheck(Function function, const std::vector<Tensor>& inputs) {
     for (std::size_t k = checked.size(); k-- > 0;) leaves[checked[k]].set_grad(grads[k]);
   });
   // Every evaluation draws the same random numbers.
-  const Function repeatable = [&, start = thread_state().generator](const std::vector<Tensor>& arguments) {
-    thread_state().generator = start;
+  const Function repeatable = [&, start = task_context().generator](const std::vector<Tensor>& arguments) {
+    task_context().generator = start;
     return function(arguments);
   };
   for (const std::size_t i : checked) {

@@ -45,7 +45,7 @@ Gradients Leaf::backward(Gradients& grads) {
 bool add_to_leaf(const Node& node, std::size_t input, FunctionRef<void(const Tensor& sum)> add) {
   Leaf* leaf = node.inputs[input].node->as_leaf();
   // A hook must see the pass's own part, and several threads would add in the order of arrival.
-  if (!leaf || !leaf->hooks.empty() || !thread_state().whole_pass) return false;
+  if (!leaf || !leaf->hooks.empty() || !task_context().whole_pass) return false;
   const std::lock_guard lock(leaf->mutex);
   if (leaf->frozen || !leaf->grad.defined() || !is_sole_owner(leaf->grad) || !is_contiguous(leaf->grad)) return false;
   add(leaf->grad);
@@ -77,7 +77,7 @@ std::uint64_t thread_number() {
 }
 
 Saved::Saved(const Tensor& tensor, bool needed) {
-  const ThreadState& state = thread_state();
+  const TaskContext& state = task_context();
   if (!needed || !state.recording || !tensor.defined()) return;
   if (state.checkpoint) recompute_ = state.checkpoint->save(tensor);
   if (recompute_) return;
@@ -103,14 +103,14 @@ bool should_record(std::span<const Tensor> inputs) {
       if (tracked(input) && impl(input).edge.node->as_leaf()) report_role(input, Role::parameter);
     }
   }
-  const ThreadState& state = thread_state();
+  const TaskContext& state = task_context();
   if (state.recording && state.checkpoint) state.checkpoint->use(inputs);
   return state.recording && std::any_of(inputs.begin(), inputs.end(), tracked);
 }
 
 void connect(const std::shared_ptr<Node>& node, std::string name, std::span<const Tensor> inputs,
              std::span<const Tensor> outputs) {
-  ThreadState& state = thread_state();
+  TaskContext& state = task_context();
   node->name = std::move(name);
   node->inputs.reserve(inputs.size());
   for (const Tensor& input : inputs) {

@@ -82,7 +82,7 @@ int available_cores() {
 void note_workers_awake() { workers_awake = true; }
 
 int thread_budget() {
-  const int share = thread_state().threads;
+  const int share = task_context().threads;
   const int threads = share != 0 ? share : get_num_threads();
 #ifdef _OPENMP
   if (threads > 1) return omp_in_parallel() ? 1 : std::min(threads, omp_get_thread_limit());
@@ -96,11 +96,11 @@ void split_over_threads(std::int64_t count, std::int64_t cost, Range body) {
   if (parts <= 1) return body(0, count);
   FirstFailure failure;
   const auto run = [&](std::int64_t part) {
-    const Scoped alone(thread_state().threads, 1);
+    const Scoped alone(task_context().threads, 1);
     failure.guard([&] { body(count * part / parts, count * (part + 1) / parts); });
   };
 #ifdef _OPENMP
-  if (!workers_awake || thread_state().threads != 0) {
+  if (!workers_awake || task_context().threads != 0) {
     // Always the whole budget: libgomp ends and restarts threads when a team's size changes.
 #pragma omp parallel for num_threads(budget) schedule(static, 1)
     for (std::int64_t part = 0; part < parts; ++part) run(part);

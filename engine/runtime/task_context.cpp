@@ -11,30 +11,30 @@
 
 namespace shoal {
 
-using detail::thread_state;
+using detail::task_context;
 
-detail::ThreadState& detail::thread_state() {
-  thread_local ThreadState state;
+detail::TaskContext& detail::task_context() {
+  thread_local TaskContext state;
   return state;
 }
 
-Device current_device() { return thread_state().device; }
+Device current_device() { return task_context().device; }
 
 DeviceGuard::DeviceGuard(Device device) : previous_(current_device()) {
   detail::backend(device);  // a missing GPU is an Error here, not at some later op
-  thread_state().device = device;
+  task_context().device = device;
 }
-DeviceGuard::~DeviceGuard() { thread_state().device = previous_; }
+DeviceGuard::~DeviceGuard() { task_context().device = previous_; }
 
-NoGrad::NoGrad() : previous_(std::exchange(thread_state().recording, false)) {}
-NoGrad::~NoGrad() { thread_state().recording = previous_; }
+NoGrad::NoGrad() : previous_(std::exchange(task_context().recording, false)) {}
+NoGrad::~NoGrad() { task_context().recording = previous_; }
 
-void manual_seed(std::uint64_t seed) { thread_state().generator = {.key = seed}; }
+void manual_seed(std::uint64_t seed) { task_context().generator = {.key = seed}; }
 
 constexpr std::uint64_t rng_format = 1;
 
 Tensor get_rng_state() {
-  const detail::Generator& generator = thread_state().generator;
+  const detail::Generator& generator = task_context().generator;
   const std::array words{rng_format, generator.key, generator.offset, generator.forks};
   return detail::from_host(words.data(), {4}, DType::int64, "cpu");
 }
@@ -45,7 +45,7 @@ void set_rng_state(const Tensor& state) {
   const auto words = state.to_vector<std::uint64_t>();
   detail::require(words[0] == rng_format, "set_rng_state: the state has format {}, and this shoal reads format {}.",
                   words[0], rng_format);
-  thread_state().generator = {words[1], words[2], words[3]};
+  task_context().generator = {words[1], words[2], words[3]};
 }
 
 }  // namespace shoal

@@ -14,7 +14,7 @@ class Checkpoint;
 class Peers;
 class Watch;
 
-struct ThreadState {
+struct TaskContext {
   Device device = "cpu";
   Generator generator{};
   int threads = 0;  // this task's share of the CPU threads; 0 outside a task, for all of them
@@ -30,7 +30,7 @@ struct ThreadState {
   bool below_peers = false;          // in a task of a caller that has peers, whom the task cannot reach
 };
 
-ThreadState& thread_state();
+TaskContext& task_context();
 
 // Gives a variable another value while it lives.
 template <class T>

@@ -112,9 +112,9 @@ void fork_join(std::size_t count, Job job) {
 
 void run_tasks(const std::vector<Device>& devices, Job task, const char* role) {
   if (devices.empty()) return;
-  ThreadState& caller = thread_state();
+  TaskContext& caller = task_context();
   const int threads = std::max(1, thread_budget() / static_cast<int>(devices.size()));
-  std::vector<ThreadState> states;
+  std::vector<TaskContext> states;
   states.reserve(devices.size());
   for (const Device device : devices) {
     backend(device);  // if a GPU is missing, no task starts
@@ -132,7 +132,7 @@ void run_tasks(const std::vector<Device>& devices, Job task, const char* role) {
 
   FirstFailure failure;
   fork_join(devices.size(), [&](std::size_t i) {
-    std::swap(thread_state(), states[i]);
+    std::swap(task_context(), states[i]);
     failure.guard([&] {
       try {
         const Span span({.activity = Activity::task, .name = role, .device = devices[i], .index = std::int64_t(i)});
@@ -141,9 +141,9 @@ void run_tasks(const std::vector<Device>& devices, Job task, const char* role) {
         rethrow_from(fmt::format("{} {} on {}: ", role, i, devices[i]));
       }
     });
-    std::swap(thread_state(), states[i]);
+    std::swap(task_context(), states[i]);
   });
-  for (const ThreadState& state : states) caller.clock = std::max(caller.clock, state.clock);
+  for (const TaskContext& state : states) caller.clock = std::max(caller.clock, state.clock);
   failure.rethrow();
 }
 

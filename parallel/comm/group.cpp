@@ -91,7 +91,7 @@ void Group::leave(const std::string& reason) {
 }
 
 Pending Group::execute(const char* operation, FunctionRef<Pending()> body, bool in_background) {
-  const Scoped no_grad(thread_state().recording, false);
+  const Scoped no_grad(task_context().recording, false);
   control_->set_activity(operation);
   const auto idle = [](Control* control) { control->set_activity(nullptr); };
   const std::unique_ptr<Control, decltype(idle)> active(control_.get(), idle);
@@ -138,8 +138,8 @@ std::future<Pending> Group::start(const char* operation, std::function<Pending()
 }
 
 void Group::serve() {
-  thread_state().device = device_;
-  thread_state().threads = 1;  // the rank's share of the cores is busy with the work that this overlaps
+  task_context().device = device_;
+  task_context().threads = 1;  // the rank's share of the cores is busy with the work that this overlaps
   std::unique_lock lock(queue_mutex_);
   for (;;) {
     queue_changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });

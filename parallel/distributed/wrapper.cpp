@@ -80,7 +80,7 @@ class RankPeers final : public Peers {
 class Inside {
  public:
   Inside(const Group& group, std::shared_ptr<Watch> mark, Peers* peers, bool training)
-      : state_(thread_state()),
+      : state_(task_context()),
         device_(state_.device, group.device()),
         watch_(state_.watch, std::move(mark)),
         peers_(state_.peers, peers),
@@ -97,7 +97,7 @@ class Inside {
   }
 
  private:
-  ThreadState& state_;
+  TaskContext& state_;
   Scoped<Device> device_;
   Scoped<std::shared_ptr<Watch>> watch_;
   Scoped<Peers*> peers_;

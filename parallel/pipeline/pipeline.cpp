@@ -187,7 +187,7 @@ Tensor Pipeline::forward(const Tensor& input) {
 }
 
 Tensor Pipeline::forward_backward(const Criterion& criterion, const Tensor& input, const Tensor& target) {
-  require(thread_state().recording, "Pipeline::forward_backward: called under NoGrad. To evaluate, use forward().");
+  require(task_context().recording, "Pipeline::forward_backward: called under NoGrad. To evaluate, use forward().");
   std::vector<Tensor> parts = cut(input);  // the inputs, then the targets
   require(target.dim() > 0 && target.size(0) == input.size(0),
           "Pipeline::forward_backward: the input {} and the target {} must have the same number of rows.",

@@ -90,12 +90,12 @@ class Seat final : public Peers {
 void apply_as_peers(const std::vector<Device>& devices, bool peers, std::shared_ptr<void> replicas,
                     std::shared_ptr<void> arguments, const std::function<void(std::size_t)>& task) {
   // An enclosing DataParallel's replicas must live as long.
-  std::shared_ptr<void>& kept = thread_state().replicas;
+  std::shared_ptr<void>& kept = task_context().replicas;
   const Scoped keep(kept, std::make_shared<std::vector<std::shared_ptr<void>>>(std::vector{kept, replicas, arguments}));
   Meeting meeting(devices);
   parallel::parallel_apply(devices, [&](std::size_t i) {
     Seat seat(meeting, i);
-    if (peers && devices.size() > 1) thread_state().peers = &seat;
+    if (peers && devices.size() > 1) task_context().peers = &seat;
     task(i);
     return Tensor();
   });

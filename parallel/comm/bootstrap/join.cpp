@@ -113,7 +113,7 @@ ProcessGroup init_process_group(GroupOptions options) {
   } catch (const Error& error) {
     fail("init_process_group: {}", error.what());
   }
-  thread_state().device = group->device();
+  task_context().device = group->device();
   return GroupAccess::handle(std::move(group));
 }
 
