@@ -143,7 +143,7 @@ TEST_CASE("in deterministic mode a convolution's gradients repeat bit for bit") 
   CHECK(gradients() == gradients());
 }
 
-TEST_CASE("C6 a bad index on one GPU is an Error at the next wait on any that its results reach") {
+TEST_CASE("a bad index on one GPU is an Error at the next wait on any that its results reach") {
   const std::vector<Device> gpus = test::devices(2);
   const auto picked = [&](std::int64_t index) {
     const DeviceGuard guard(gpus[1]);

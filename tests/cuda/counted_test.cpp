@@ -16,7 +16,7 @@ nn::Sequential small_cnn() {
 
 }  // namespace
 
-TEST_CASE("D17 a GPU that is not used is not touched") {  // first, since it cannot be undone
+TEST_CASE("a GPU that is not used is not touched") {  // first, since it cannot be undone
   CHECK(cuda_devices().size() == 4);
   const DeviceGuard guard("cuda:2");
   CHECK(sum(ones({3})).item() == 3);

@@ -110,7 +110,7 @@ TEST_CASE("a transfer that will never end is aborted, and the waiting host gets 
   check_devices_still_work();
 }
 
-TEST_CASE("D11 a rank that throws frees those whose GPUs wait for it, long before the time-out") {
+TEST_CASE("a rank that throws frees those whose GPUs wait for it, long before the time-out") {
   const auto rank_main = [](ProcessGroup& group) {
     const Tensor x = ones({2});
     group.all_reduce(x);

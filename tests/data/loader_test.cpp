@@ -46,7 +46,7 @@ TEST_CASE("batches come in order, and the last may be short or dropped") {
   CHECK(pass(empty).empty());
 }
 
-TEST_CASE("D19 the ranks share each batch: every sample once an epoch, in a new order each epoch") {
+TEST_CASE("the ranks share each batch: every sample once an epoch, in a new order each epoch") {
   for (const int world_size : {2, 4, 7}) {
     DataLoader alone = loader_of(10, {.batch_size = 4, .shuffle = true, .seed = 3});
     std::vector<DataLoader> ranks;

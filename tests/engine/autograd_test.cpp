@@ -27,7 +27,7 @@ TEST_CASE("a gradient that two nodes share is not overwritten by either") {
   CHECK_CLOSE(x.grad(), tensor({-3.0, 5.0}));
 }
 
-TEST_CASE("C7: a second backward, and one of a non-scalar, say what to do") {
+TEST_CASE("a second backward, and one of a non-scalar, say what to do") {
   const Tensor x = ones({3}, {.requires_grad = true});
   const Tensor y = sum(x * x);
   y.backward({}, {.retain_graph = true});

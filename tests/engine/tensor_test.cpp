@@ -64,7 +64,7 @@ TEST_CASE("a steady training step takes no more memory from the system") {
   CHECK(reserved[1] == reserved[7]);
 }
 
-TEST_CASE("C3: a tensor has its own copy of the values that it was made from") {
+TEST_CASE("a tensor has its own copy of the values that it was made from") {
   std::vector<double> values{1, 2, 3, 4};
   const Tensor x = tensor(values, {2, 2});
   values.assign(4, 0);
@@ -140,7 +140,7 @@ TEST_CASE("copy_ takes any device, dtype and layout, and broadcasts") {
   CHECK(target.to_vector() == std::vector<float>{1, 2, 3, 1, 2, 3});
 }
 
-TEST_CASE("C4: dividing a uint8 batch in place shows the spelling that gives float32") {
+TEST_CASE("dividing a uint8 batch in place shows the spelling that gives float32") {
   Tensor images = full({2}, 51, {.dtype = DType::uint8});
   CHECK_ERROR(images /= 255, "x / 255", "float32");
   CHECK_ERROR(images *= 0.5, "x * y");

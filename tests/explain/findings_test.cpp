@@ -250,7 +250,7 @@ TEST_CASE("a pipeline bubble") {
   CHECK(ids(pipeline_step(work, 16, 0)) == "");
 }
 
-TEST_CASE("S4: when more micro-batches make it slower, the trace says why") {
+TEST_CASE("when more micro-batches make it slower, the trace says why") {
   const std::vector<double> work(2, 16'000);
   const Recording few = pipeline_step(work, 4, 1000), many = pipeline_step(work, 64, 1000);
   REQUIRE(many.duration > few.duration);

@@ -33,7 +33,7 @@ void check_refused(const std::string& bytes, const char* message) {
   CHECK_THROWS_WITH_AS(load(Scratch().holding(bytes)), Contains(message), Error);
 }
 
-TEST_CASE("C1 weights from PyTorch load with or without a module. prefix, agree with it, and go back unchanged") {
+TEST_CASE("weights from PyTorch load with or without a module. prefix, agree with it, and go back unchanged") {
   const StateDict file = load(GOLDEN_DIR "/pytorch.safetensors");
   for (const std::size_t cut : {0, 7}) {
     StateDict weights;

@@ -42,7 +42,7 @@ std::vector<double> values_of(const StateDict& state) {
   return values;
 }
 
-TEST_CASE("P14 an embedding tied to the output layer stays one tensor through to, clone, replicate, save and load") {
+TEST_CASE("an embedding tied to the output layer stays one tensor through to, clone, replicate, save and load") {
   manual_seed(1);
   Tied model;
   model.to(test::devices(2)[1]);
@@ -65,7 +65,7 @@ TEST_CASE("P14 an embedding tied to the output layer stays one tensor through to
   }
 }
 
-TEST_CASE("P14 a transformer with tied embeddings gets one device's gradients from three, and never sees ahead") {
+TEST_CASE("a transformer with tied embeddings gets one device's gradients from three, and never sees ahead") {
   manual_seed(2);
   models::Transformer model({.vocabulary = 7, .context = 5, .width = 8, .heads = 2});
   models::Transformer alone = nn::clone(model);
@@ -79,7 +79,7 @@ TEST_CASE("P14 a transformer with tied embeddings gets one device's gradients fr
   CHECK(allclose(model.forward(ids.narrow(1, 0, 3)), model.forward(ids).narrow(1, 0, 3), 1e-5, 1e-6));
 }
 
-TEST_CASE("C2 a checkpoint that fits in part is an Error that lists every fault, and the model is unchanged") {
+TEST_CASE("a checkpoint that fits in part is an Error that lists every fault, and the model is unchanged") {
   nn::Sequential model(nn::Linear(2, 3), nn::Linear(3, 4));
   const std::vector<double> before = values_of(model.state_dict());
   StateDict state{{"0.weight", ones({3, 2})}, {"1.weight", ones({5, 3})}, {"1.bias", ones({4})}, {"2.bias", ones({1})}};
@@ -94,7 +94,7 @@ TEST_CASE("C2 a checkpoint that fits in part is an Error that lists every fault,
   CHECK(sum(model.state_dict().at("0.weight")).item() == 6);
 }
 
-TEST_CASE("C6 an embedding index out of range is an Error with the index and the limit, and the program goes on") {
+TEST_CASE("an embedding index out of range is an Error with the index and the limit, and the program goes on") {
   nn::Embedding table(13, 2);
   for (const int index : {13, 57, -1}) {
     CHECK_ERROR(table(tensor({0, index})), "index " + std::to_string(index), "13 rows");
@@ -167,7 +167,7 @@ void check_resuming(const auto& options) {
   }
 }
 
-TEST_CASE("D20 a resumed run is bit for bit the run that never stopped") {
+TEST_CASE("a resumed run is bit for bit the run that never stopped") {
   check_resuming<optim::SGD>(optim::SGDOptions{.lr = 0.05, .momentum = 0.9});
   check_resuming<optim::AdamW>(optim::AdamWOptions{.lr = 0.05});
 }

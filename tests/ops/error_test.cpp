@@ -34,12 +34,12 @@ TEST_CASE("dtypes that do not fit are named") {
   CHECK_ERROR(relu(Tensor()), "relu", "undefined");
 }
 
-TEST_CASE("C5: a loss never broadcasts") {
+TEST_CASE("a loss never broadcasts") {
   CHECK_ERROR(mse_loss(ones({4, 1}), ones({4})), "mse_loss", "[4, 1]", "[4]", "squeeze");
   CHECK_ERROR(cross_entropy(ones({2, 5, 3}), zeros({2, 5}, {.dtype = DType::int64})), "[2, 5, 3]", "flatten");
 }
 
-TEST_CASE("C6: a class out of range gives the index and the limit, and the program goes on") {
+TEST_CASE("a class out of range gives the index and the limit, and the program goes on") {
   CHECK_ERROR(cross_entropy(ones({2, 3}), tensor({0, 7})), "class 7", "3 classes");
   CHECK_ERROR(cross_entropy(ones({2, 3}), tensor({-1, 0})), "class -1");
   CHECK_ERROR(index_select(ones({3}), 0, tensor({3})), "index 3", "size 3");

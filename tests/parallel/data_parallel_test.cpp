@@ -121,7 +121,7 @@ TEST_CASE("replicas run at the same time, forward and backward") {
   CHECK_CLOSE(model.layers[0].bias.grad(), full({3}, 3.0));
 }
 
-TEST_CASE("P1: any number of rows, with spare devices idle") {
+TEST_CASE("any number of rows, with spare devices idle") {
   for (const std::int64_t rows : {10, 2, 1, 0})
     check_like_one_device(nn::Linear(3, 2), test::devices(4), {}, randn({rows, 3}));
   std::vector<std::int64_t> sizes;
@@ -130,7 +130,7 @@ TEST_CASE("P1: any number of rows, with spare devices idle") {
   CHECK(parallel::scatter(ones({2}), test::devices(4)).size() == 2);
 }
 
-TEST_CASE("P2, P10: other arguments are copied, whole() is not cut, and a misfit is named") {
+TEST_CASE("other arguments are copied, whole() is not cut, and a misfit is named") {
   struct Model : nn::Module {
     nn::Linear fc{3, 3};
     SHOAL_MODULE(fc)
@@ -166,7 +166,7 @@ TEST_CASE("tensors are scattered and gathered inside pairs, tuples, vectors and 
   CHECK(number == 2);
 }
 
-TEST_CASE("P3, P4: loss() is the mean over all counted items, even when a shard has none") {
+TEST_CASE("loss() is the mean over all counted items, even when a shard has none") {
   const auto counted = [](const Tensor& target) { return sum(target >= 0); };
   const Criterion masked(
       [&](const Tensor& output, const Tensor& target) {
@@ -186,7 +186,7 @@ TEST_CASE("P3, P4: loss() is the mean over all counted items, even when a shard 
   }
 }
 
-TEST_CASE("P5, P12: outputs that cannot be joined are explained") {
+TEST_CASE("outputs that cannot be joined are explained") {
   const auto devices = test::devices(2);
   Custom scalar([](Custom&, const Tensor& x) { return sum(x); });
   CHECK_ERROR(DataParallel(scalar, devices)(ones({4, 3})), "scalar", "dp.loss");
@@ -195,7 +195,7 @@ TEST_CASE("P5, P12: outputs that cannot be joined are explained") {
               devices[1].str() + " has float32 [1, 1]");
 }
 
-TEST_CASE("P6, P18: BatchNorm is exact on any list of devices") {
+TEST_CASE("BatchNorm is exact on any list of devices") {
   const auto d = test::devices(16);
   check_like_one_device(normalized(), test::devices(4), {}, randn({5, 3}));
   check_like_one_device(normalized(), {d[0], d[1]}, {.output_device = d[3]}, randn({5, 3}));
@@ -213,7 +213,7 @@ TEST_CASE("without sync_batch_norm each replica normalizes its own shard") {
   CHECK_CLOSE(norm.running_mean, 0.1 * mean(x.narrow(0, 0, 3), 0));
 }
 
-TEST_CASE("P7: the first replica's buffers are kept, and plain members are not") {
+TEST_CASE("the first replica's buffers are kept, and plain members are not") {
   for (const bool in_place : {true, false}) {
     Custom model([in_place](Custom& self, const Tensor& x) {
       ++self.calls;
@@ -228,24 +228,24 @@ TEST_CASE("P7: the first replica's buffers are kept, and plain members are not")
   }
 }
 
-TEST_CASE("P8: a tensor that SHOAL_MODULE lacks is named as the likely cause") {
+TEST_CASE("a tensor that SHOAL_MODULE lacks is named as the likely cause") {
   Custom model([](Custom& self, const Tensor& x) { return x * self.unlisted; });
   CHECK_ERROR(DataParallel(model, {current_device(), "cpu:1"})(ones({2, 3})), "replica 1", "cpu:1", "SHOAL_MODULE");
 }
 
-TEST_CASE("P9: a replica lists its own parameters") {
+TEST_CASE("a replica lists its own parameters") {
   const Custom model([](Custom& self, const Tensor& x) { return self.layers[1](x) * sum(self.parameters()[0]); });
   check_like_one_device(model, test::devices(3), {}, randn({4, 3}));
 }
 
-TEST_CASE("P11: the batch may be dimension 1") {
+TEST_CASE("the batch may be dimension 1") {
   check_like_one_device(nn::Linear(3, 2), test::devices(3), {.dim = 1}, randn({2, 7, 3}));
   nn::Linear model(3, 2);
   const Tensor x = randn({2, 7, 3}), y = randn({2, 7, 2});
   CHECK_CLOSE(DataParallel(model, test::devices(3), {.dim = 1}).loss(mse_loss, x, y), mse_loss(model(x), y));
 }
 
-TEST_CASE("P13: NoGrad and eval() reach the replicas") {
+TEST_CASE("NoGrad and eval() reach the replicas") {
   Custom model([](Custom& self, const Tensor& x) {
     const bool records = exp(ones({1}, {.requires_grad = true})).requires_grad();
     return x * 0 + int{records} + 2 * int{self.norm.training()};
@@ -257,7 +257,7 @@ TEST_CASE("P13: NoGrad and eval() reach the replicas") {
   CHECK_CLOSE(dp(ones({2, 3})), zeros({2, 3}));
 }
 
-TEST_CASE("P14: a tied weight stays one tensor, with both gradients") {
+TEST_CASE("a tied weight stays one tensor, with both gradients") {
   Custom model([](Custom& self, const Tensor& x) { return self.layers[1](tanh(self.layers[0](x))); });
   model.layers[1].weight = model.layers[0].weight;
   model.to(DType::float64);
@@ -267,7 +267,7 @@ TEST_CASE("P14: a tied weight stays one tensor, with both gradients") {
   check_like_one_device(model, test::devices(3), {}, randn({5, 3}, {.dtype = DType::float64}));
 }
 
-TEST_CASE("P15: a frozen layer gets no gradient, and one that some replicas use gets theirs") {
+TEST_CASE("a frozen layer gets no gradient, and one that some replicas use gets theirs") {
   Custom model([](Custom& self, const Tensor& x) { return first_row(x) == 2 ? self.layers[1](x) : self.layers[0](x); });
   for (Tensor parameter : model.layers[0].parameters()) parameter.requires_grad_(false);
   sum(DataParallel(model, test::devices(3))(numbered_rows(6))).backward();
@@ -276,7 +276,7 @@ TEST_CASE("P15: a frozen layer gets no gradient, and one that some replicas use 
   CHECK_FALSE(model.norm.weight.grad().defined());
 }
 
-TEST_CASE("P16: a replica that throws, ends early or takes another layer is one Error, and the next call works") {
+TEST_CASE("a replica that throws, ends early or takes another layer is one Error, and the next call works") {
   enum class Fault { throws, ends, strays, none } fault = Fault::throws;
   Custom model([&](Custom& self, const Tensor& x) {
     if (first_row(x) != 4 || fault == Fault::none) return self.norm(x);
@@ -309,7 +309,7 @@ TEST_CASE("a replica that runs out of memory throws OutOfMemory, and a failed gr
   CHECK_ERROR(sum(DataParallel(model, test::devices(3))(numbered_rows(6))).backward(), "bad gradient");
 }
 
-TEST_CASE("P17: dropout masks differ between replicas and between calls, and repeat under one seed") {
+TEST_CASE("dropout masks differ between replicas and between calls, and repeat under one seed") {
   nn::Dropout model;
   DataParallel dp(model, test::devices(2));
   manual_seed(4);
@@ -320,7 +320,7 @@ TEST_CASE("P17: dropout masks differ between replicas and between calls, and rep
   CHECK_CLOSE(dp(ones({2, 64})), first);
 }
 
-TEST_CASE("P19: with loss(), the first device peaks within 1.1 times the others") {
+TEST_CASE("with loss(), the first device peaks within 1.1 times the others") {
   if (!test::distinct(3)) return;
   const auto devices = test::devices(3);
   for (const std::int64_t width : {4, 96}) {

@@ -68,7 +68,7 @@ TEST_CASE("the schedules take their turns in the textbook order") {
   CHECK(spelled(detail::one_f_one_b(2, 0, 4)) == "F0 F1 B0 B1 ");
 }
 
-TEST_CASE("S1 uneven, too many and too few micro-batches give one device's loss and gradients") {
+TEST_CASE("uneven, too many and too few micro-batches give one device's loss and gradients") {
   for (const auto& sizes : {std::pair{10, 4}, {3, 8}, {10, 2}, {10, 1}, {1, 4}}) {
     for (const Schedule schedule : schedules) {
       CAPTURE(sizes.first);
@@ -119,7 +119,7 @@ TEST_CASE("any model trains as on one device, under both schedules, with and wit
   }
 }
 
-TEST_CASE("S2 a second forward_backward adds to the first") {
+TEST_CASE("a second forward_backward adds to the first") {
   nn::Sequential model = blocks(3), reference = nn::clone(model);
   Pipeline pipeline(model, test::devices(3));
   for (const std::int64_t rows : {7, 5}) {
@@ -130,7 +130,7 @@ TEST_CASE("S2 a second forward_backward adds to the first") {
   check_same_gradients(model, reference);
 }
 
-TEST_CASE("S3 a weight tied across stages is an Error that moves nothing, and within a stage it is exact") {
+TEST_CASE("a weight tied across stages is an Error that moves nothing, and within a stage it is exact") {
   nn::Linear first(3, 3), second(3, 3);
   second.weight = first.weight;
   nn::Sequential model(nn::Linear(3, 3), first, nn::Tanh(), second);
@@ -146,7 +146,7 @@ TEST_CASE("S3 a weight tied across stages is an Error that moves nothing, and wi
   check_same_gradients(model, reference);
 }
 
-TEST_CASE("S6 clipping across stages uses the norm of all of them") {
+TEST_CASE("clipping across stages uses the norm of all of them") {
   nn::Sequential model = blocks(3), reference = nn::clone(model);
   const Tensor x = randn({6, 3}, doubles), y = randn({6, 3}, doubles);
   mse_loss(reference(x), y).backward();

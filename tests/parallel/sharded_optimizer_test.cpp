@@ -114,7 +114,7 @@ Tensor counting(const Shape& shape) { return cos(arange(zeros(shape).numel()) + 
 
 }  // namespace
 
-TEST_CASE("S6 any model trains as on one device with sharded state, clipping and checkpoints") {
+TEST_CASE("any model trains as on one device with sharded state, clipping and checkpoints") {
   for (unsigned seed = 0; seed < 24; ++seed) {
     CAPTURE(seed);
     const Run sharded = train(seed, 1 + static_cast<int>(seed % 5)), plain = train(seed, 0);
@@ -123,7 +123,7 @@ TEST_CASE("S6 any model trains as on one device with sharded state, clipping and
   }
 }
 
-TEST_CASE("S7 a run that is saved on 4 ranks resumes on 3, or on the plain optimizer") {
+TEST_CASE("a run that is saved on 4 ranks resumes on 3, or on the plain optimizer") {
   for (const unsigned seed : {1U, 2U, 7U}) {
     CAPTURE(seed);
     const Run saved = train(seed, 4), plain_half = train(seed, 0), expected = train(seed, 0, &plain_half);
@@ -134,7 +134,7 @@ TEST_CASE("S7 a run that is saved on 4 ranks resumes on 3, or on the plain optim
   }
 }
 
-TEST_CASE("S5 more ranks than elements leave some shares empty") {
+TEST_CASE("more ranks than elements leave some shares empty") {
   const auto make = [] { return std::vector{counting({2}), counting({}), counting({0, 3})}; };
   check_like_plain(5, make, [](optim::Optimizer& optimizer, const std::vector<Tensor>& parameters) {
     step_on_sine(optimizer, parameters);

@@ -67,7 +67,7 @@ TEST_CASE("all_reduce: all ranks get the same bits, and NaN is kept") {
   });
 }
 
-TEST_CASE("D14 all_reduce of views, large integers, booleans and empty tensors") {
+TEST_CASE("all_reduce of views, large integers, booleans and empty tensors") {
   on_every_group([](ProcessGroup& group) {
     const int n = group.size(), r = group.rank();
     // Odd ranks hold the same values in another order in memory.
@@ -203,7 +203,7 @@ TEST_CASE("barrier: nobody passes before the last has come") {
   });
 }
 
-TEST_CASE("D13 a disagreement is an Error on every rank that shows both sides, and the group goes on") {
+TEST_CASE("a disagreement is an Error on every rank that shows both sides, and the group goes on") {
   on_every_group([](ProcessGroup& group) {
     if (group.size() == 1) return;
     const bool odd_one = group.rank() == 1;
@@ -219,7 +219,7 @@ TEST_CASE("D13 a disagreement is an Error on every rank that shows both sides, a
   });
 }
 
-TEST_CASE("D13 transfers that can never meet are an Error at once") {
+TEST_CASE("transfers that can never meet are an Error at once") {
   on_threads(2, [](ProcessGroup& group) {
     CHECK_ERROR(group.send(ones({1}), 1 - group.rank()), "send to rank 0", "send to rank 1", "send_recv");
   });
@@ -251,7 +251,7 @@ TEST_CASE("wrong arguments are named, and cost no collective") {
   });
 }
 
-TEST_CASE("D10 a rank that has returned is named, and the group stays failed") {
+TEST_CASE("a rank that has returned is named, and the group stays failed") {
   on_threads(3, [](ProcessGroup& group) {
     group.all_reduce(ones({100}));
     if (group.rank() == 2) return;
@@ -271,7 +271,7 @@ TEST_CASE("a rank that is busy elsewhere is named at the time-out") {
   on_threads(2, body, 1s);
 }
 
-TEST_CASE("D11 spawn throws the first failure, not its echoes, and can be called again" * doctest::skip(launched())) {
+TEST_CASE("spawn throws the first failure, not its echoes, and can be called again" * doctest::skip(launched())) {
   const auto body = [](ProcessGroup& group) {
     if (group.rank() == 2) throw OutOfMemory("no room");
     group.all_reduce(ones({3}));

@@ -108,12 +108,12 @@ TEST_CASE("rendezvous: ranks meet, and can meet again") {
   });
 }
 
-TEST_CASE("D15 ranks that disagree on the world's size all say so") {
+TEST_CASE("ranks that disagree on the world's size all say so") {
   const Launcher launcher;
   on_threads(2, [&](int rank) { CHECK_ERROR(rendezvous(launcher.place(rank, 2 + rank), 60s), "WORLD_SIZE is"); });
 }
 
-TEST_CASE("D15 a rank that never comes is named at the time-out") {
+TEST_CASE("a rank that never comes is named at the time-out") {
   const Launcher launcher;
   CHECK_ERROR(rendezvous(launcher.place(1, 3), 500ms), "ranks 0, 2 of 3 did not arrive");
 }

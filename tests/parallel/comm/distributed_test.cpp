@@ -15,7 +15,7 @@ Tensor penalty(const Net& net) { return sum(net.out.weight * net.out.weight) * 0
 
 }  // namespace
 
-TEST_CASE("D1 property: training on any shards, buckets and layers equals one device") {
+TEST_CASE("property: training on any shards, buckets and layers equals one device") {
   on_every_group([](ProcessGroup& group) {
     std::mt19937 random(group.size());
     for (int trial = 0; trial < 6; ++trial) {
@@ -38,7 +38,7 @@ TEST_CASE("D1 property: training on any shards, buckets and layers equals one de
   });
 }
 
-TEST_CASE("D2 shards of 4, 3 and 0 rows, with a penalty and a learned factor in the loss") {
+TEST_CASE("shards of 4, 3 and 0 rows, with a penalty and a learned factor in the loss") {
   on_every_group([](ProcessGroup& group) {
     for (const bool normalize : {false, true}) {
       Pair pair(group, normalize);
@@ -65,7 +65,7 @@ TEST_CASE("D2 shards of 4, 3 and 0 rows, with a penalty and a learned factor in 
   });
 }
 
-TEST_CASE("D3 a parameter that one rank uses, one that none does, and a frozen one") {
+TEST_CASE("a parameter that one rank uses, one that none does, and a frozen one") {
   on_every_group([](ProcessGroup& group) {
     for (const bool normalize : {false, true}) {
       Pair pair(group, normalize, {.bucket_bytes = 1});
@@ -82,7 +82,7 @@ TEST_CASE("D3 a parameter that one rank uses, one that none does, and a frozen o
   });
 }
 
-TEST_CASE("D4 two forward calls, with one backward or with one each") {
+TEST_CASE("two forward calls, with one backward or with one each") {
   on_every_group([](ProcessGroup& group) {
     Pair pair(group, true, {.bucket_bytes = 100});
     pair.net.checkpointed = true;
@@ -106,7 +106,7 @@ TEST_CASE("D4 two forward calls, with one backward or with one each") {
   });
 }
 
-TEST_CASE("D5 a loss of the bare module, or of a wrapper that is gone, is an Error") {
+TEST_CASE("a loss of the bare module, or of a wrapper that is gone, is an Error") {
   on_threads(2, [](ProcessGroup& group) {
     Net net = make_net(0, false);
     const Data data(group, uneven(group));
@@ -122,7 +122,7 @@ TEST_CASE("D5 a loss of the bare module, or of a wrapper that is gone, is an Err
   });
 }
 
-TEST_CASE("D6 to(DType) and load_state_dict after wrapping stay in sync, or are an Error") {
+TEST_CASE("to(DType) and load_state_dict after wrapping stay in sync, or are an Error") {
   on_every_group([](ProcessGroup& group) {
     Pair pair(group);
     const Data data(group, uneven(group));
@@ -146,7 +146,7 @@ TEST_CASE("D6 to(DType) and load_state_dict after wrapping stay in sync, or are 
   });
 }
 
-TEST_CASE("D6 weights loaded unlike on every rank in the middle of training are an Error") {
+TEST_CASE("weights loaded unlike on every rank in the middle of training are an Error") {
   on_threads(2, [](ProcessGroup& group) {
     Pair pair(group);
     optim::SGD optimizer(pair.net.parameters());
@@ -173,7 +173,7 @@ TEST_CASE("an optimizer step that one rank leaves out is an Error at the next pa
   });
 }
 
-TEST_CASE("D7 gradients accumulate with and without no_sync, and each is summed once") {
+TEST_CASE("gradients accumulate with and without no_sync, and each is summed once") {
   on_every_group([](ProcessGroup& group) {
     Pair pair(group, true, {.bucket_bytes = 300});
     pair.backward(Data(group, uneven(group), 1));
@@ -193,7 +193,7 @@ TEST_CASE("D7 gradients accumulate with and without no_sync, and each is summed 
   });
 }
 
-TEST_CASE("D8 a loss over gathered features, also through a second wrapped module") {
+TEST_CASE("a loss over gathered features, also through a second wrapped module") {
   on_every_group([](ProcessGroup& group) {
     Pair pair(group, false, {.bucket_bytes = 1});
     nn::Linear head(3, 2);
@@ -211,7 +211,7 @@ TEST_CASE("D8 a loss over gathered features, also through a second wrapped modul
   });
 }
 
-TEST_CASE("D9 one rank validates and saves alone, and that does not change the next step") {
+TEST_CASE("one rank validates and saves alone, and that does not change the next step") {
   on_every_group([](ProcessGroup& group) {
     Pair pair(group, true);
     const Data data(group, uneven(group));
@@ -263,7 +263,7 @@ TEST_CASE("without sync_batch_norm each rank normalizes its own rows") {
   });
 }
 
-TEST_CASE("D13 models that differ, no_sync on one rank, and BatchNorm layers out of step are named") {
+TEST_CASE("models that differ, no_sync on one rank, and BatchNorm layers out of step are named") {
   on_threads(2, [](ProcessGroup& group) {
     nn::Linear layer(3, 10 + 2 * group.rank());
     CHECK_ERROR(DistributedDataParallel(layer, group), "weight", "[10, 3]", "[12, 3]");

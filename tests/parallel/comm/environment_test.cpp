@@ -57,7 +57,7 @@ TEST_CASE("environment: by hand, rank 0 serves on MASTER_ADDR") {
   CHECK(place(by_hand(), {{"TORCHELASTIC_USE_AGENT_STORE", "True"}}).launcher_serves);
 }
 
-TEST_CASE("D16 a run on one host uses loopback, whatever the host is called") {
+TEST_CASE("a run on one host uses loopback, whatever the host is called") {
   for (const Table& hint : {Table{{"LOCAL_WORLD_SIZE", "4"}}, Table{{"MASTER_ADDR", "localhost"}}}) {
     CHECK(place(by_hand(), hint).one_host);
     CHECK(place(by_hand(), hint).store.host == "127.0.0.1");
@@ -65,7 +65,7 @@ TEST_CASE("D16 a run on one host uses loopback, whatever the host is called") {
   CHECK(!place(by_hand(), {{"LOCAL_WORLD_SIZE", "2"}}).one_host);
 }
 
-TEST_CASE("D15 a missing or malformed variable is named") {
+TEST_CASE("a missing or malformed variable is named") {
   CHECK_ERROR(place(by_hand(), {{"WORLD_SIZE", ""}}), "RANK is set but WORLD_SIZE is not");
   CHECK_ERROR(place(by_hand(), {{"RANK", ""}}), "WORLD_SIZE is set but RANK is not");
   CHECK_ERROR(place(by_hand(), {{"MASTER_ADDR", ""}}), "MASTER_ADDR is not set");

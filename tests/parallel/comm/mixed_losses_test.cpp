@@ -6,7 +6,7 @@ using namespace shoal::test::wrapped;
 using parallel::DistributedDataParallel;
 using parallel::ProcessGroup;
 
-TEST_CASE("D5 a mean that is added to loss() is weighted by rows, from its output or from the bare module") {
+TEST_CASE("a mean that is added to loss() is weighted by rows, from its output or from the bare module") {
   on_every_group([](ProcessGroup& group) {
     Pair pair(group);
     const Data a(group, uneven(group), 1), b(group, uneven(group), 2), c(group, uneven(group, 1), 3);
@@ -41,7 +41,7 @@ TEST_CASE("D5 a mean that is added to loss() is weighted by rows, from its outpu
   });
 }
 
-TEST_CASE("D4 an input that needs a gradient, but comes from no other call, counts its rows") {
+TEST_CASE("an input that needs a gradient, but comes from no other call, counts its rows") {
   on_threads(2, [](ProcessGroup& group) {
     Pair pair(group);
     const Data a(group, {2, 5}, 1), b(group, {5, 2}, 2);
@@ -54,7 +54,7 @@ TEST_CASE("D4 an input that needs a gradient, but comes from no other call, coun
   });
 }
 
-TEST_CASE("D7 an optimizer step on gradients from no_sync is an Error at the next pass, however small") {
+TEST_CASE("an optimizer step on gradients from no_sync is an Error at the next pass, however small") {
   on_threads(2, [](ProcessGroup& group) {
     Pair pair(group);
     optim::SGD optimizer(pair.net.parameters(), {.lr = 1e-7});
@@ -74,7 +74,7 @@ TEST_CASE("D7 an optimizer step on gradients from no_sync is an Error at the nex
   });
 }
 
-TEST_CASE("D7 gradients from before the wrapping are kept if the ranks agree on them, and else are an Error") {
+TEST_CASE("gradients from before the wrapping are kept if the ranks agree on them, and else are an Error") {
   on_threads(2, [](ProcessGroup& group) {
     Net plain = make_net(0, false), net = make_net(0, false);
     const Data data(group, {5, 2});

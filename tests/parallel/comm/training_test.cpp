@@ -75,7 +75,7 @@ struct Run {
 
 }  // namespace
 
-TEST_CASE("D19 10 samples: each once per epoch over all ranks, in a new order, with exact counts") {
+TEST_CASE("10 samples: each once per epoch over all ranks, in a new order, with exact counts") {
   on_every_group([](ProcessGroup& group) {
     data::DataLoader loader(arange(10), arange(10),
                             {.batch_size = 3, .shuffle = true, .rank = group.rank(), .world_size = group.size()});
@@ -98,7 +98,7 @@ TEST_CASE("D19 10 samples: each once per epoch over all ranks, in a new order, w
   });
 }
 
-TEST_CASE("D20 every rank resumes from rank 0's state, and goes on bit for bit") {
+TEST_CASE("every rank resumes from rank 0's state, and goes on bit for bit") {
   on_every_group([](ProcessGroup& group) {
     manual_seed(3);
     const Tensor inputs = randn({10, 3}), targets = randn({10, 1});
@@ -184,7 +184,7 @@ TEST_CASE("the last layer's bucket is under way before the first layer's gradien
   });
 }
 
-TEST_CASE("D7 N ranks send 2 (N - 1) times the gradient's bytes, once for any number of no_sync passes" *
+TEST_CASE("N ranks send 2 (N - 1) times the gradient's bytes, once for any number of no_sync passes" *
           doctest::skip(launched())) {
   for (const int ranks : {2, 3, 7}) {
     const Listening listening;
