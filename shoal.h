@@ -7,6 +7,7 @@
 #include "engine/gpu_modes.h"
 #include "engine/random.h"
 #include "engine/tensor.h"
+#include "engine/warning.h"
 #include "nn/init.h"
 #include "nn/layers.h"
 #include "nn/safetensors.h"

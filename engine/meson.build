@@ -3,7 +3,7 @@ sources += files(
   'tensor.cpp',
 )
 sources += files('autograd/backward.cpp', 'autograd/checkpoint.cpp', 'autograd/gradcheck.cpp', 'autograd/graph.cpp')
-sources += files('runtime/recorder.cpp', 'runtime/task_context.cpp', 'runtime/workers.cpp')
+subdir('runtime')
 sources += files('cpu/backend.cpp', 'cpu/map.cpp', 'cpu/threads.cpp')
 install_headers('autograd.h', 'device.h', 'dtype.h', 'error.h', 'gpu_modes.h', 'random.h', 'shape.h', 'tensor.h',
-  subdir: 'shoal/engine')
+  'warning.h', subdir: 'shoal/engine')

@@ -18,7 +18,8 @@ namespace shoal::test {
 // with NaN. Otherwise the first difference, in words.
 inline std::string difference(const Tensor& actual, const Tensor& expected, double tolerance = 1e-5) {
   std::ostringstream text;
-  if (!actual.defined() || !expected.defined()) return actual.defined() == expected.defined() ? "" : "one is undefined";
+  if (!actual.defined() || !expected.defined())
+    return actual.defined() || expected.defined() ? "one is undefined" : "both are undefined";
   if (actual.shape() != expected.shape()) {
     text << "shape " << actual.shape() << ", expected " << expected.shape();
     return text.str();
@@ -33,6 +34,24 @@ inline std::string difference(const Tensor& actual, const Tensor& expected, doub
   }
   return text.str();
 }
+
+// The same for the gradients of two leaves, of which both may have none.
+inline std::string gradient_difference(const Tensor& actual, const Tensor& expected, double tolerance = 1e-5) {
+  if (!actual.grad().defined() && !expected.grad().defined()) return "";
+  return difference(actual.grad(), expected.grad(), tolerance);
+}
+
+// Silences a warning while it lives.
+class Allow {
+ public:
+  [[nodiscard]] explicit Allow(std::string warning) : warning_(std::move(warning)) { allow(warning_); }
+  Allow(const Allow&) = delete;
+  Allow& operator=(const Allow&) = delete;
+  ~Allow() { detail::disallow(warning_); }
+
+ private:
+  std::string warning_;
+};
 
 // The text of the Error that `body` throws, at the latest when the current device is waited for.
 inline std::string error_of(const std::function<void()>& body) {

@@ -3,6 +3,8 @@ test_main = static_library('test_main', 'main.cpp', dependencies: [shoal_dep, do
   override_options: ['optimization=0'])
 test_deps = [shoal_dep, fmt_dep, doctest_dep, declare_dependency(link_with: test_main)]
 
+add_test_setup('strict', env: ['SHOAL_STRICT=1'], is_default: true)  # so a false alarm fails the suite
+
 suites = {}
 device_suites = []
 subdir('data')

@@ -1,0 +1,55 @@
+#include "engine/runtime/warn.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+#include <set>
+
+#include "engine/warning.h"
+
+namespace shoal {
+namespace {
+
+#define SHOAL_NAME(name) std::string_view(#name),
+constexpr std::array names{SHOAL_WARNINGS(SHOAL_NAME)};
+#undef SHOAL_NAME
+
+std::array<std::atomic<bool>, names.size()> allowed;
+
+std::atomic<bool>& allowed_by_name(const std::string& warning) {
+  const auto* found = std::ranges::find(names, warning);
+  detail::require(found != names.end(), "allow: no warning is called \"{}\". The names are {}.", warning,
+                  detail::listed(names, ", "));
+  return allowed.at(found - names.begin());
+}
+
+std::atomic<bool>& strict() {
+  static std::atomic<bool> on = [] {
+    const char* setting = std::getenv("SHOAL_STRICT");
+    return setting != nullptr && setting != std::string_view() && setting != std::string_view("0");
+  }();
+  return on;
+}
+
+}  // namespace
+
+void set_strict(bool on) { strict() = on; }
+void allow(const std::string& warning) { allowed_by_name(warning) = true; }
+
+void detail::disallow(const std::string& warning) { allowed_by_name(warning) = false; }
+bool detail::is_allowed(Warning warning) { return allowed.at(static_cast<std::size_t>(warning)); }
+
+void detail::give_warning(Warning warning, std::string_view cause, const std::string& message) {
+  const std::string text = fmt::format("{} If this is meant, call shoal::allow(\"{}\").", message,
+                                       names.at(static_cast<std::size_t>(warning)));
+  if (strict()) throw Error(text);
+  static std::mutex mutex;
+  static auto& given = *new std::set<std::pair<Warning, std::string>>;  // outlives main, for warnings at exit
+  const std::lock_guard lock(mutex);
+  if (given.emplace(warning, cause).second) std::fprintf(stderr, "shoal: warning: %s\n", text.c_str());
+}
+
+}  // namespace shoal
