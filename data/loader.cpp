@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/require.h"
+#include "engine/tensor_impl.h"
 #include "ops/create.h"
 #include "ops/index.h"
 
@@ -75,12 +76,9 @@ Batch DataLoader::Iterator::operator*() const {
   const LoaderOptions& options = loader_->options_;
   const std::int64_t start = batch_ * options.batch_size;
   const std::int64_t count = std::min(options.batch_size, order_.size(0) - start);
-  // Dealt as scatter deals: the first ranks take one row more.
-  const auto rows_before = [&](std::int64_t rank) {
-    return (rank * (count / options.world_size)) + std::min(rank, count % options.world_size);
-  };
-  const std::int64_t first = rows_before(options.rank);
-  const Tensor rows = order_.narrow(0, start + first, rows_before(options.rank + 1) - first);
+  const std::int64_t first = detail::items_before(options.rank, count, options.world_size);
+  const std::int64_t end = detail::items_before(options.rank + 1, count, options.world_size);
+  const Tensor rows = order_.narrow(0, start + first, end - first);
   return {index_select(loader_->inputs_, 0, rows),
           index_select(loader_->targets_, 0, rows.to(loader_->targets_.device()))};
 }

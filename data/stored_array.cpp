@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "engine/dtype_table.h"
 #include "ops/create.h"
 
 namespace shoal::detail {
@@ -76,10 +77,7 @@ constexpr std::array codecs{
 }  // namespace
 
 StoredType stored_type(DType dtype) {
-  if (dtype == DType::float32) return {StoredType::floating, 4};
-  if (dtype == DType::float64) return {StoredType::floating, 8};
-  if (dtype == DType::int64) return {StoredType::signed_integer, 8};
-  return {dtype == DType::uint8 ? StoredType::unsigned_integer : StoredType::boolean, 1};
+  return {static_cast<StoredType::Kind>(facts_of(dtype).numpy_kind), size_of(dtype)};
 }
 
 std::size_t StoredArray::bytes() const {

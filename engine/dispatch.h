@@ -4,7 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "engine/dtype.h"
+#include "engine/dtype_table.h"
+#include "engine/error.h"
 
 // Marks a function that both the host and a GPU kernel call.
 #ifdef __CUDACC__
@@ -15,26 +16,36 @@
 
 namespace shoal::detail {
 
-constexpr bool is_floating(DType dtype) { return dtype == DType::float32 || dtype == DType::float64; }
-
-constexpr std::size_t size_of(DType dtype) {
-  return dtype == DType::float32 ? 4 : dtype == DType::float64 || dtype == DType::int64 ? 8 : 1;
-}
-
 // Calls body(T{}) for float or double. The caller has checked that the dtype is one of them.
 template <class Body>
 void dispatch_floating(DType dtype, Body body) {
-  if (dtype == DType::float32) return body(float{});
-  body(double{});
+  switch (dtype) {
+    case DType::float32:
+      return body(float{});
+    case DType::float64:
+      return body(double{});
+    case DType::int64:
+    case DType::uint8:
+    case DType::boolean:
+      throw Error("a floating kernel was given integers. This is a fault in shoal.");
+  }
 }
 
 // Calls body(T{}) for the dtype's T.
 template <class Body>
 void dispatch(DType dtype, Body body) {
-  if (is_floating(dtype)) return dispatch_floating(dtype, body);
-  if (dtype == DType::int64) return body(std::int64_t{});
-  if (dtype == DType::uint8) return body(std::uint8_t{});
-  body(bool{});
+  switch (dtype) {
+    case DType::float32:
+      return body(float{});
+    case DType::float64:
+      return body(double{});
+    case DType::int64:
+      return body(std::int64_t{});
+    case DType::uint8:
+      return body(std::uint8_t{});
+    case DType::boolean:
+      return body(bool{});
+  }
 }
 
 // A cast in which floats wrap into uint8 as integers do.

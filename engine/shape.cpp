@@ -4,6 +4,7 @@
 #include <ostream>
 
 #include "engine/dtype.h"
+#include "engine/dtype_table.h"
 #include "engine/require.h"
 
 namespace shoal {
@@ -16,10 +17,7 @@ void Shape::out_of_range(std::int64_t index) const { detail::fail("Shape: {} has
 
 std::string detail::text(const Shape& shape) { return "[" + listed(shape, ", ") + "]"; }
 
-std::string detail::text(DType dtype) {
-  constexpr std::array names{"float32", "float64", "int64", "uint8", "boolean"};
-  return names.at(static_cast<std::size_t>(dtype));
-}
+std::string detail::text(DType dtype) { return facts_of(dtype).name; }
 
 std::ostream& operator<<(std::ostream& stream, const Shape& shape) { return stream << detail::text(shape); }
 std::ostream& operator<<(std::ostream& stream, DType dtype) { return stream << detail::text(dtype); }

@@ -1,6 +1,7 @@
 // What a Tensor handle points to, and how the library makes tensors and views. Nothing here records a gradient.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -86,6 +87,11 @@ inline void mark_changed(const Tensor& tensor) { ++impl(tensor).storage->version
 
 // The number of elements; an Error if a size is negative or the count overflows.
 std::int64_t count_elements(const Shape& shape);
+// How many of `count` items come before part `part`, when they are dealt to `parts` as evenly as they go: 10 over 4 is
+// 3, 3, 2, 2, and so this gives 0, 3, 6, 8 and 10.
+constexpr std::int64_t items_before(std::int64_t part, std::int64_t count, std::int64_t parts) {
+  return count / parts * part + std::min(part, count % parts);
+}
 Shape row_major(const Shape& shape);
 // Strides without gaps that keep the tensor's order of dimensions in memory.
 Shape dense_strides(const Tensor& tensor);

@@ -108,8 +108,6 @@ class Kernels {
 };
 
 const Kernels& kernels(Device device);
-// The CPU's kernels, and the same with nothing tuned, to check them against.
 const Kernels& cpu_kernels();
-const Kernels& reference_kernels();
 
 }  // namespace shoal::detail

@@ -54,7 +54,7 @@ DType promote(const Tensor& a, const Tensor& b) {
   // The kind (boolean, integer, floating) counts most; then having dimensions; then the width.
   const auto rank = [](const Tensor& tensor) {
     const DType dtype = tensor.dtype();
-    return std::tuple(is_floating(dtype), dtype != DType::boolean, tensor.dim() > 0, size_of(dtype));
+    return std::tuple(facts_of(dtype).kind, tensor.dim() > 0, size_of(dtype));
   };
   return a.dtype() == b.dtype() || rank(a) > rank(b) ? a.dtype() : b.dtype();
 }

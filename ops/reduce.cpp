@@ -39,7 +39,7 @@ struct Plan {
 
 // Reduces in the order of memory, so that it copies only when the reduced dimensions are not neighbours there.
 Tensor run(const Op& op, Reducer reducer, const Tensor& input, const Plan& plan, bool keepdim, double divisor = 1) {
-  const Tensor x = is_floating(input.dtype()) ? input : input.to(DType::int64);
+  const Tensor x = input.to(facts_of(input.dtype()).summed_as);
   const Shape layout = dense_strides(x);
   std::vector<int> order;  // innermost first
   order.reserve(Shape::max_size);

@@ -2,6 +2,7 @@ sources += files(
   'data_parallel.cpp', 'gather.cpp', 'parallel_apply.cpp', 'replicate.cpp', 'scatter.cpp',
 )
 sources += files('replicas/peers.cpp')
+subdir('bucketed')
 install_headers('data_parallel.h', 'nested.h', 'steps.h', subdir: 'shoal/parallel')
 
 subdir('comm')

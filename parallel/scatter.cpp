@@ -18,10 +18,9 @@ std::vector<Tensor> scatter(const Tensor& tensor, const std::vector<Device>& dev
   const std::int64_t count = std::clamp<std::int64_t>(rows, 1, std::ssize(devices));
 
   std::vector<Tensor> shards;
-  for (std::int64_t i = 0, first = 0; i < count; ++i) {
-    const std::int64_t length = rows / count + (i < rows % count ? 1 : 0);
-    shards.push_back(tensor.detach().narrow(dim, first, length).to(devices[i]));
-    first += length;
+  for (std::int64_t i = 0; i < count; ++i) {
+    const std::int64_t first = items_before(i, rows, count), end = items_before(i + 1, rows, count);
+    shards.push_back(tensor.detach().narrow(dim, first, end - first).to(devices[i]));
   }
 
   record_many("scatter", shards, {&tensor, 1}, [source = tensor.device(), dim](Gradients& grads, const Node& node) {

@@ -107,11 +107,6 @@ class Tuned final : public Reference {
 
 }  // namespace
 
-const Kernels& reference_kernels() {
-  static const Reference instance;
-  return instance;
-}
-
 const Kernels& cpu_kernels() {
   static const Tuned instance;
   return instance;

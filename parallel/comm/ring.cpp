@@ -98,7 +98,7 @@ void Ring::pass_on(const char* phase, int step, const Tensor& outgoing, const Te
 
 std::vector<std::int64_t> even_bounds(std::int64_t count, int parts) {
   std::vector<std::int64_t> bounds(parts + 1);
-  for (int i = 0; i <= parts; ++i) bounds[i] = count / parts * i + std::min<std::int64_t>(i, count % parts);
+  for (int i = 0; i <= parts; ++i) bounds[i] = items_before(i, count, parts);
   return bounds;
 }
 
