@@ -1,0 +1,1 @@
+sources += files('gpu_collectives.cpp')
