@@ -11,18 +11,23 @@
 namespace shoal::detail {
 namespace {
 
-// Every byte that passes between two devices passes here. The tensors are dense, and alike but for their devices.
+// The tensors are dense, and alike but for their devices.
 void transfer(const Tensor& to, const Tensor& from) {
-  const Span span({Activity::copy, "copy", from.device(), to.device(), byte_size(from)});
   Backend& source = backend(from.device());
   Backend& target = backend(to.device());
-  if (source.on_host() && target.on_host()) return over_link(byte_size(from), [&] { target.transfer(to, from); });
-  if (source.on_host() == target.on_host()) return target.transfer(to, from);
-  if (source.on_host()) return target.upload(to, data(from));
-  source.download(data(to), from);
+  between_devices(to.device(), from.device(), byte_size(from), [&] {
+    if (source.on_host() == target.on_host()) return target.transfer(to, from);
+    if (source.on_host()) return target.upload(to, data(from));
+    source.download(data(to), from);
+  });
 }
 
 }  // namespace
+
+void between_devices(Device to, Device from, std::size_t bytes, FunctionRef<void()> move) {
+  const Span span({Activity::copy, "copy", from, to, bytes});
+  backend(from).on_host() && backend(to).on_host() ? over_link(bytes, move) : move();
+}
 
 void copy_into(const Tensor& to, const Tensor& from) {
   if (to.numel() == 0) return;
@@ -40,7 +45,8 @@ void add_into(const Tensor& to, const Tensor& from) {
   if (to.device() == from.device()) return backend(to.device()).add(to, to, from);
   if (!is_dense(to)) return add_into(to, copy_of(from, to.device()));
   const Tensor source = with_strides(from, dense_strides(to));
-  const std::int64_t slice = std::max<std::int64_t>(to.numel() / 16 + 1, 1 << 16);
+  // Each copy between GPUs takes a dozen calls, so their slices are larger.
+  const std::int64_t slice = std::max<std::int64_t>(to.numel() / 16 + 1, to.device().is_cuda() ? 1 << 21 : 1 << 16);
   for (std::int64_t first = 0; first < to.numel(); first += slice) {
     const Shape shape{std::min(slice, to.numel() - first)};
     add_into(view(to, shape, {1}, first), copy_of(view(source, shape, {1}, first), to.device()));

@@ -1,9 +1,13 @@
 // Moving and adding data within and between devices. Nothing here records a gradient or marks a change.
 #pragma once
 
+#include "engine/function_ref.h"
 #include "engine/tensor.h"
 
 namespace shoal::detail {
+
+// Every copy from one device to another is a `move` that runs in here, where a Trace sees it and a SlowLink delays it.
+void between_devices(Device to, Device from, std::size_t bytes, FunctionRef<void()> move);
 
 // Between tensors of one shape that do not overlap, with any devices, dtypes and strides.
 void copy_into(const Tensor& to, const Tensor& from);

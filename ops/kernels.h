@@ -2,7 +2,9 @@
 // outputs, which come first. All tensors are on one device, may be empty, and are row-major unless it says otherwise.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <vector>
 
 #include "engine/philox.h"
 #include "engine/tensor.h"
@@ -21,9 +23,21 @@ struct Window {
 };
 
 enum class Side { left, right };
-enum class Reducer { sum, max, min };
+enum class Reducer { sum, max, min, variance };
 // On [a, b); with mean a and deviation b; b with probability a, and otherwise 0.
 enum class Distribution { uniform, normal, bernoulli };
+
+// The work of a kernel on many tensors. An entry is up to four dense tensors that lie alike in memory, and is not
+// empty. No entry overlaps what another writes.
+struct TensorList {
+  struct Entry {
+    std::int64_t numel;
+    std::array<void*, 4> data;
+  };
+  Device device;
+  DType dtype;
+  std::vector<Entry> entries{};
+};
 
 struct SgdStep {
   double lr, momentum, weight_decay;
@@ -35,6 +49,12 @@ struct AdamStep {
   double weight_decay, shrink;          // Adam adds to the gradient; AdamW multiplies the parameter
 };
 
+// What clipping multiplies gradients by, unless it is 1 or more. The margin is PyTorch's 1e-6, but shrinks with a norm
+// below 1, which it would otherwise swamp.
+SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
+  return norm == 0 ? 1 : max_norm / (norm + 1e-6 * (norm < 1 ? norm : 1));
+}
+
 // The list is a macro so that the interface and ops/portable/, which implements all of it, cannot drift apart.
 // clang-format off
 #define SHOAL_KERNELS(KERNEL)                                                                                          \
@@ -45,7 +65,7 @@ struct AdamStep {
   KERNEL(binary_grad(const functor::Binary& op, Side side, In out, In grad, In a, In b))                               \
   KERNEL(compare(const functor::Comparison& op, In out, In a, In b))                                                   \
   KERNEL(where(In out, In mask, In yes, In no))                                                                        \
-  /* On floating or int64 tensors. A floating sum is divided by `divisor`. */                                          \
+  /* On floating or int64 tensors. A floating sum is divided by `divisor`, as are a variance's squared deviations. */  \
   KERNEL(reduce(Reducer reducer, In out, In x, Extent extent, double divisor))                                         \
   KERNEL(argmax(In out, In x, Extent extent))                                                                          \
   /* Over the last dimension. cross_entropy's `stats` is [rows, 2]: the maximum, and the sum of exponentials. */       \
@@ -88,9 +108,16 @@ struct AdamStep {
   KERNEL(max_pool2d_grad(In out, In grad, In places, const Window& window))                                            \
   KERNEL(avg_pool2d(In out, In x, const Window& window))                                                               \
   KERNEL(avg_pool2d_grad(In out, In grad, const Window& window))                                                       \
-  /* Dense tensors with the same strides. `velocity` is undefined without momentum. */                                 \
-  KERNEL(sgd(In parameter, In velocity, In grad, const SgdStep& step))                                                 \
-  KERNEL(adam(In parameter, In average, In square_average, In grad, const AdamStep& step))
+  /* Many tensors at once. Each entry has a parameter, its gradient, and then the velocity (null without momentum) */  \
+  /* or the two averages. */                                                                                           \
+  KERNEL(sgd(const TensorList& list, const SgdStep& step))                                                             \
+  KERNEL(adam(const TensorList& list, const AdamStep& step))                                                           \
+  /* Each entry has a target and a source. copy_each takes any dtype, and a null source for zeros. */                  \
+  KERNEL(copy_each(const TensorList& list))                                                                            \
+  KERNEL(add_each(const TensorList& list))                                                                             \
+  /* Each entry has one floating tensor. `norm` is one float64: theirs together, or that of a larger whole. */         \
+  KERNEL(joint_norm(In norm, const TensorList& list))                                                                  \
+  KERNEL(clip_each(const TensorList& list, In norm, double max_norm))
 // clang-format on
 
 class Kernels {

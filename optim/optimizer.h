@@ -36,44 +36,6 @@ class Optimizer {
   double lr_ = 0;
 };
 
-}  // namespace optim
-
-namespace detail {
-
-// An optimizer with named options, and for each parameter a step count and buffers of its shape. Its state dict has
-// the scalars "format", "lr" and one per option, and for parameter i, once it has had a step, "state.i.step" and a
-// "state.i.<buffer>" each.
-class Stateful : public optim::Optimizer {
- public:
-  StateDict state_dict() const override;
-  void load_state_dict(const StateDict& state) override;
-
- protected:
-  using Options = std::map<std::string, double>;
-  struct State {
-    std::int64_t step = 0;
-    std::vector<Tensor> buffers;
-  };
-  using Update = std::function<void(const Tensor& parameter, const Tensor& grad, const State& state)>;
-
-  Stateful(const char* name, std::vector<Tensor> parameters, double lr, Options options);
-  double option(const char* name) const { return options_.at(name); }
-  // Counts a step for each parameter that has a gradient, and calls `update` with tensors that lie alike in memory.
-  void update_each(const Update& update);
-  void adam_step();
-
- private:
-  void check(const Options& options) const;
-
-  const char* name_;
-  Options options_;
-  std::vector<State> states_;
-};
-
-}  // namespace detail
-
-namespace optim {
-
 // Each optimizer's options have PyTorch's meanings and defaults.
 struct SGDOptions {
   double lr = 1e-3;
@@ -98,26 +60,61 @@ struct AdamWOptions {
   double weight_decay = 1e-2;
 };
 
-// Gradient descent, with momentum if asked.
-struct SGD : detail::Stateful {
-  SGD(std::vector<Tensor> parameters, SGDOptions options = {});
+}  // namespace optim
+
+namespace detail {
+
+// What an optimizer keeps for one parameter: how many steps it has had, and buffers of its shape.
+struct ParameterState {
+  std::int64_t step = 0;
+  std::vector<Tensor> buffers;
+};
+
+// The built-in optimizers, one for each type of options. The state dict has the scalars "format", "lr" and one per
+// option, and for parameter i, once it has had a step, "state.i.step" and a "state.i.<buffer>" each.
+template <class Options>
+class Stateful : public optim::Optimizer {
+ public:
+  // If memory runs out, no parameter has stepped.
   void step() override;
+  StateDict state_dict() const override;
+  void load_state_dict(const StateDict& state) override;
+
+ protected:
+  Stateful(std::vector<Tensor> parameters, Options options);
+
+ private:
+  Options options_;  // but for the learning rate, which the base keeps
+  std::vector<ParameterState> states_;
+};
+
+extern template class Stateful<optim::SGDOptions>;
+extern template class Stateful<optim::AdamOptions>;
+extern template class Stateful<optim::AdamWOptions>;
+
+}  // namespace detail
+
+namespace optim {
+
+// Gradient descent, with momentum if asked.
+struct SGD : detail::Stateful<SGDOptions> {
+  SGD(std::vector<Tensor> parameters, SGDOptions options = {});
 };
 
 // Adam. Its weight decay is added to the gradient.
-struct Adam : detail::Stateful {
+struct Adam : detail::Stateful<AdamOptions> {
   Adam(std::vector<Tensor> parameters, AdamOptions options = {});
-  void step() override { adam_step(); }
 };
 
 // Adam whose weight decay shrinks the parameter directly.
-struct AdamW : detail::Stateful {
+struct AdamW : detail::Stateful<AdamWOptions> {
   AdamW(std::vector<Tensor> parameters, AdamWOptions options = {});
-  void step() override { adam_step(); }
 };
 
 // Scales the gradients, on any devices, so that their joint norm is at most `max_norm`. Returns the norm before.
 double clip_grad_norm_(const std::vector<Tensor>& parameters, double max_norm);
+// The same, but the host does not wait for a GPU: the norm stays a float64 scalar on the first gradient's device.
+Tensor clip_grad_norm_on_device_(const std::vector<Tensor>& parameters, double max_norm);
 // Rises in a line from 0 at step 0 to `peak` at `warmup_steps`, then falls along a cosine to 0 at `total_steps`.
 double cosine_lr(double peak, std::int64_t step, std::int64_t total_steps, std::int64_t warmup_steps = 0);
 

@@ -108,8 +108,8 @@ class Tuned final : public Reference {
 }  // namespace
 
 const Kernels& cpu_kernels() {
-  static const Tuned instance;
-  return instance;
+  static const auto* const instance = new Tuned;  // ops still run after static destructors have
+  return *instance;
 }
 
 const Kernels& kernels(Device device) {

@@ -1,54 +1,182 @@
-// The optimizers' updates, each in one pass over a parameter.
+// Kernels on many tensors at once: the optimizers' updates, clipping, and packing. The tensors' addresses travel in a
+// table among the launch's arguments, so nothing is uploaded, and each tensor is cut into chunks that are worked on as
+// rows.
 #include "ops/portable/portable.h"
 
 namespace shoal::detail::SHOAL_BACKEND {
 namespace {
 
+constexpr int64_t chunk_length = 4096;
+
+// The same stretch of each of an entry's N tensors.
+template <class T, int N>
+struct Chunk {
+  T* data[N];
+  int64_t length;
+  int64_t number;  // in the whole list
+};
+
+// Calls body(chunk, threads) for a row of the launch.
+template <class T, int N, class Body>
+struct Table {
+  // A GPU kernel's arguments may take 4 KiB.
+  static constexpr int capacity = (4000 - sizeof(Body)) / (N * sizeof(T*) + sizeof(int64_t) + sizeof(int));
+
+  Body body;
+  int64_t earlier_chunks;  // in the list's earlier launches
+  int size;
+  int first_row[capacity];
+  int64_t numel[capacity];
+  T* data[capacity][N];
+
+  SHOAL_DEVICE void operator()(int64_t row, launch::Row threads) const {
+    int entry = 0;
+    for (int end = size; end - entry > 1;) {
+      const int middle = (entry + end) / 2;
+      (first_row[middle] <= row ? entry : end) = middle;
+    }
+    const int64_t offset = (row - first_row[entry]) * chunk_length;
+    Chunk<T, N> chunk{{}, lesser(numel[entry] - offset, chunk_length), earlier_chunks + row};
+    for (int k = 0; k < N; ++k) chunk.data[k] = data[entry][k] ? data[entry][k] + offset : nullptr;
+    const Body local = body;  // its captures can now stay in registers
+    local(chunk, threads);
+  }
+};
+
+// One launch for each full table.
+template <class T, int N, class Body>
+void for_each_chunk(const TensorList& list, Body body) {
+  Table<T, N, Body> table{body, 0, 0, {}, {}, {}};
+  for (auto entry = list.entries.begin(); entry != list.entries.end();) {
+    int64_t rows = 0, numel = 0;
+    for (table.size = 0; table.size < table.capacity && entry != list.entries.end(); ++table.size, ++entry) {
+      table.first_row[table.size] = static_cast<int>(rows);
+      table.numel[table.size] = entry->numel;
+      for (int k = 0; k < N; ++k) table.data[table.size][k] = static_cast<T*>(entry->data[k]);
+      rows += ceil_div(entry->numel, chunk_length);
+      numel += entry->numel;
+    }
+    launch::rows(list.device, rows, numel / rows, table);
+    table.earlier_chunks += rows;
+  }
+}
+
 template <class T>
-void sgd_update(In parameter, In velocity, In grad, const SgdStep& step) {
+void sgd_update(const TensorList& list, const SgdStep& step) {
   const T lr = T(step.lr), momentum = T(step.momentum), decay = T(step.weight_decay);
   const bool nesterov = step.nesterov;
-  const T* grads = data<T>(grad);
-  T *p = data<T>(parameter), *v = data<T>(velocity);
-  if (!v) {
-    launch::each(grad.device(), grad.numel(), 2,
-                 [=] SHOAL_DEVICE(int64_t i) { p[i] -= lr * (grads[i] + (decay == 0 ? T(0) : decay * p[i])); });
-    return;
-  }
-  launch::each(grad.device(), grad.numel(), 3, [=] SHOAL_DEVICE(int64_t i) {
-    const T g = grads[i] + (decay == 0 ? T(0) : decay * p[i]);
-    const T speed = momentum * v[i] + g;
-    v[i] = speed;
-    p[i] -= lr * (nesterov ? g + momentum * speed : speed);
+  for_each_chunk<T, 3>(list, [=] SHOAL_DEVICE(Chunk<T, 3> chunk, launch::Row threads) {
+    T *p = chunk.data[0], *grads = chunk.data[1], *v = chunk.data[2];
+    const auto gradient = [&](int64_t i) { return grads[i] + (decay == 0 ? T(0) : decay * p[i]); };
+    if (!v) return threads.each(chunk.length, [&](int64_t i) { p[i] -= lr * gradient(i); });
+    threads.each(chunk.length, [&](int64_t i) {
+      const T g = gradient(i);
+      const T speed = momentum * v[i] + g;
+      v[i] = speed;
+      p[i] -= lr * (nesterov ? g + momentum * speed : speed);
+    });
   });
 }
 
 template <class T>
-void adam_update(In parameter, In average, In square_average, In grad, const AdamStep& step) {
+void adam_update(const TensorList& list, const AdamStep& step) {
   const T size = T(step.step_size), eps = T(step.eps), correction = T(1 / step.root_correction);
   const T beta2 = T(step.beta2), rate1 = T(1 - step.beta1), rate2 = T(1 - step.beta2);
   const T decay = T(step.weight_decay), shrink = T(step.shrink);
-  const T* grads = data<T>(grad);
-  T *p = data<T>(parameter), *m = data<T>(average), *v = data<T>(square_average);
-  launch::each(grad.device(), grad.numel(), 4, [=] SHOAL_DEVICE(int64_t i) {
-    const T weight = p[i];
-    const T g = grads[i] + (decay == 0 ? T(0) : decay * weight);
-    const T first = m[i] + rate1 * (g - m[i]);
-    const T second = beta2 * v[i] + rate2 * g * g;
-    m[i] = first;
-    v[i] = second;
-    p[i] = weight * shrink - size * first / (std::sqrt(second) * correction + eps);
+  for_each_chunk<T, 4>(list, [=] SHOAL_DEVICE(Chunk<T, 4> chunk, launch::Row threads) {
+    T *p = chunk.data[0], *grads = chunk.data[1], *m = chunk.data[2], *v = chunk.data[3];
+    threads.each(chunk.length, [&](int64_t i) {
+      const T weight = p[i];
+      const T g = grads[i] + (decay == 0 ? T(0) : decay * weight);
+      const T first = m[i] + rate1 * (g - m[i]);
+      const T second = beta2 * v[i] + rate2 * g * g;
+      m[i] = first;
+      v[i] = second;
+      p[i] = weight * shrink - size * first / (std::sqrt(second) * correction + eps);
+    });
+  });
+}
+
+template <class T>
+void copy_chunks(const TensorList& list) {
+  for_each_chunk<T, 2>(list, [] SHOAL_DEVICE(Chunk<T, 2> chunk, launch::Row threads) {
+    T *to = chunk.data[0], *from = chunk.data[1];
+    if (!from) return threads.each(chunk.length, [&](int64_t i) { to[i] = 0; });
+    threads.each(chunk.length, [&](int64_t i) { to[i] = from[i]; });
+  });
+}
+
+template <class T>
+void add_chunks(const TensorList& list) {
+  for_each_chunk<T, 2>(list, [] SHOAL_DEVICE(Chunk<T, 2> chunk, launch::Row threads) {
+    threads.each(chunk.length, [&](int64_t i) { chunk.data[0][i] += chunk.data[1][i]; });
+  });
+}
+
+// The square of any float32 fits a double. Doubles are divided by the largest first.
+template <class T>
+SHOAL_DEVICE double norm_of(launch::Row threads, const T* x, int64_t count) {
+  double unit = 1;
+  if constexpr (sizeof(T) == sizeof(double)) {
+    const double largest = threads.reduce(
+        count, 0.0, [&](int64_t i) { return std::fabs(x[i]); }, Combine<functor::Maximum>{});
+    if (largest > 0 && largest < HUGE_VAL) unit = largest;
+  }
+  const auto square = [&](int64_t i) {
+    const double value = sizeof(T) == sizeof(double) ? x[i] / unit : x[i];
+    return value * value;
+  };
+  return unit * std::sqrt(threads.reduce(count, 0.0, square, Plus{}));
+}
+
+template <class T>
+void chunk_norms(In out, const TensorList& list) {
+  double* norms = data<double>(out);
+  for_each_chunk<T, 1>(list, [=] SHOAL_DEVICE(Chunk<T, 1> chunk, launch::Row threads) {
+    const double norm = norm_of(threads, chunk.data[0], chunk.length);
+    threads.once([&] { norms[chunk.number] = norm; });
+  });
+}
+
+template <class T>
+void clip_chunks(const TensorList& list, In whole_norm, double max_norm) {
+  const double* norm = data<double>(whole_norm);
+  for_each_chunk<T, 1>(list, [=] SHOAL_DEVICE(Chunk<T, 1> chunk, launch::Row threads) {
+    const double factor = clip_factor(*norm, max_norm);  // which may be too small for a float
+    if (factor >= 1) return;
+    threads.each(chunk.length, [&](int64_t i) { chunk.data[0][i] = T(chunk.data[0][i] * factor); });
   });
 }
 
 }  // namespace
 
-void Portable::sgd(In parameter, In velocity, In grad, const SgdStep& step) const {
-  dispatch_floating(grad.dtype(), [&]<class T>(T) { sgd_update<T>(parameter, velocity, grad, step); });
+void Portable::sgd(const TensorList& list, const SgdStep& step) const {
+  dispatch_floating(list.dtype, [&]<class T>(T) { sgd_update<T>(list, step); });
 }
 
-void Portable::adam(In parameter, In average, In square_average, In grad, const AdamStep& step) const {
-  dispatch_floating(grad.dtype(), [&]<class T>(T) { adam_update<T>(parameter, average, square_average, grad, step); });
+void Portable::adam(const TensorList& list, const AdamStep& step) const {
+  dispatch_floating(list.dtype, [&]<class T>(T) { adam_update<T>(list, step); });
+}
+
+void Portable::copy_each(const TensorList& list) const {
+  dispatch_width(list.dtype, [&]<class T>(T) { copy_chunks<T>(list); });
+}
+
+void Portable::add_each(const TensorList& list) const {
+  dispatch_floating(list.dtype, [&]<class T>(T) { add_chunks<T>(list); });
+}
+
+// The norm of the chunks' norms.
+void Portable::joint_norm(In norm, const TensorList& list) const {
+  int64_t chunks = 0;
+  for (const TensorList::Entry& entry : list.entries) chunks += ceil_div(entry.numel, chunk_length);
+  const Tensor norms = chunks == 1 ? norm : empty({chunks}, norm);
+  dispatch_floating(list.dtype, [&]<class T>(T) { chunk_norms<T>(norms, list); });
+  if (chunks > 1) joint_norm(norm, {list.device, DType::float64, {{chunks, {data(norms)}}}});
+}
+
+void Portable::clip_each(const TensorList& list, In norm, double max_norm) const {
+  dispatch_floating(list.dtype, [&]<class T>(T) { clip_chunks<T>(list, norm, max_norm); });
 }
 
 }  // namespace shoal::detail::SHOAL_BACKEND

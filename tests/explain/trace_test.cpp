@@ -136,7 +136,7 @@ TEST_CASE("a limit on steps ends the trace after that many, on every rank") {
   };
   const Recording recording = recorded(on_ranks, 1'000'000, 2);
   CHECK(recording.steps.size() == 2);
-  CHECK(count(recording, Activity::optimizer, "SGD") == 3 * 2 * 4);
+  CHECK(count(recording, Activity::optimizer, "SGD") == 3 * 2);
   CHECK(count(recording, Activity::bucket, "2.bias, 2.weight, 0.bias, 0.weight") == 3 * 2);
   CHECK_FALSE(recording.full);
 }

@@ -1,2 +1,2 @@
-suites += {'nn': files('module_test.cpp')}
+suites += {'nn': files('module_test.cpp', 'optimizer_test.cpp')}
 device_suites += 'nn'
