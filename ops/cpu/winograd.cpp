@@ -2,6 +2,8 @@
 // channels instead of 36. With the input patch d and the filter g, the tile is A'[(G g G') * (B' d B)]A, where * is
 // element-wise; summed over channels, that is 16 matrix products. Its constants are 1 and 1/2, so it is as accurate as
 // the direct sum, though an infinite input gives NaN.
+//
+// So each pass has three phases: spread both operands over the 16 points, multiply at each point, and fold the points.
 #include <array>
 
 #include "engine/copy.h"
@@ -79,16 +81,39 @@ struct Tiled {
 // Rows that lie a power of two apart would all fall into the same few cache lines.
 int64_t padded(int64_t floats) { return floats + 16; }
 
-// Writes the transformed patches of `count` tiles as [point][tile][channel], with the points `stride` apart.
-void spread_patches(float* to, int64_t stride, const Tiled& input, int64_t first, int64_t count, float* zeros) {
+// Where the 2 x 2 pixels of a tile start.
+using Corners = std::array<float*, 4>;
+
+// One matrix for each of the 16 points.
+struct Spread {
+  float* at(int64_t point) const { return first + point * stride; }
+
+  float* first;
+  int64_t stride;
+};
+
+// ---- Phase 1: spreading
+
+// The input's patches under `count` tiles, as [tile][channel].
+void spread_patches(Spread patches, const Tiled& input, int64_t first, int64_t count, float* zeros) {
   const int64_t channels = input.image.channels;
   for (int64_t tile = 0; tile < count; ++tile) {
     const auto pixels = input.pixels<4>(first + tile, zeros);
     for (int64_t c = 0; c < channels; c += lane_count) {
       transform<4, 4>(
-          spread_input, [&](auto i, auto j) { return load(pixels[i * 4 + j] + c); },
-          [&](auto i, auto j, Floats value) { store(to + (i * 4 + j) * stride + tile * channels + c, value); });
+          spread_input, [&](auto y, auto x) { return load(pixels[y * 4 + x] + c); },
+          [&](auto y, auto x, Floats value) { store(patches.at(y * 4 + x) + tile * channels + c, value); });
     }
+  }
+}
+
+// The output's gradient on `count` tiles, for the 16 channels from `channel` on, as [tile][16].
+void spread_gradient(Spread panels, const Corners* tiles, int64_t count, int64_t channel) {
+  for (int64_t at = 0; at < count * tile_columns; at += lane_count) {
+    transform<2, 4>(
+        spread_output,
+        [&](auto y, auto x) { return load(tiles[at / tile_columns][y * 2 + x] + channel + at % tile_columns); },
+        [&](auto y, auto x, Floats value) { store(panels.at(y * 4 + x) + at, value); });
   }
 }
 
@@ -116,37 +141,91 @@ Tensor spread_filters(const Tensor& weight, bool reversed) {
   return panels;
 }
 
-void convolve(const Tensor& out, const Tensor& x, const Tensor& panels, const float* bias, int64_t pad_y,
+// The panels of the 16 output channels from `channel` on, among all that lie as spread_filters() has them.
+Spread filters_from(int64_t channel, float* panels, int64_t inputs) {
+  return {panels + channel * points * inputs, tile_columns * inputs};
+}
+
+// ---- Phase 2: a matrix product at each point
+
+// [tiles][16] = [tiles][inputs] by [inputs][16], for up to 6 tiles.
+void multiply_by_filters(Spread products, Spread patches, Spread filters, int64_t tiles, int64_t inputs) {
+  for (int64_t point = 0; point < points; ++point) {
+    multiply_tile(products.at(point), tile_columns, nullptr, 0, {patches.at(point), 0, inputs, 1}, tiles,
+                  filters.at(point), inputs);
+  }
+}
+
+// [inputs][16] = [inputs][tiles] by [tiles][16], added to the sums so far unless they are `fresh`.
+void multiply_by_gradient(Spread sums, bool fresh, Spread patches, Spread gradient, int64_t tiles, int64_t inputs) {
+  for (int64_t point = 0; point < points; ++point) {
+    for (int64_t c = 0; c < inputs; c += tile_rows) {
+      float* to = sums.at(point) + c * tile_columns;
+      multiply_tile(to, tile_columns, fresh ? nullptr : to, tile_columns, {patches.at(point) + c, 0, 1, inputs},
+                    std::min(tile_rows, inputs - c), gradient.at(point), tiles);
+    }
+  }
+}
+
+// ---- Phase 3: folding
+
+// Into the 16 channels from `channel` on of `count` tiles of the output.
+void fold_tiles(const Corners* tiles, int64_t count, int64_t channel, Spread products, const float* bias) {
+  for (int64_t at = 0; at < count * tile_columns; at += lane_count) {
+    const int64_t c = channel + at % tile_columns;
+    const Floats shift = bias ? load(bias + c) : Floats{};
+    transform<4, 2>(
+        fold_output, [&](auto y, auto x) { return load(products.at(y * 4 + x) + at); },
+        [&](auto y, auto x, Floats value) { store(tiles[at / tile_columns][y * 2 + x] + c, value + shift); });
+  }
+}
+
+// Into the weight's gradient. Each row of `sums` is one thread's, and lies as spread_filters() has it.
+void fold_filters(const Tensor& out, const Tensor& sums) {
+  const int64_t outputs = out.size(0), inputs = out.size(1), parts = sums.size(0), size = sums.size(1);
+  parallel_for(outputs / tile_columns, inputs * 256, [&](int64_t begin, int64_t end) {
+    vectorized([&, from = data<float>(sums), to = data<float>(out)] {
+      for (int64_t i = begin * inputs * 2; i < end * inputs * 2; ++i) {
+        const int64_t panel = i / 2 / inputs, c = i / 2 % inputs, half = i % 2 * lane_count;
+        const auto total = [&](auto y, auto x) {
+          const float* at = from + ((panel * points + y * 4 + x) * inputs + c) * tile_columns + half;
+          Floats sum = load(at);
+          for (int64_t part = 1; part < parts; ++part) sum += load(at + part * size);
+          return sum;
+        };
+        float* filter = to + ((panel * tile_columns + half) * inputs + c) * 9;
+        transform<4, 3>(fold_filter, total, [&](auto y, auto x, Floats value) {
+          for (int64_t lane = 0; lane < lane_count; ++lane) filter[lane * inputs * 9 + y * 3 + x] = value[lane];
+        });
+      }
+    });
+  });
+}
+
+// ---- The passes, a block of tiles at a time, so that what is spread stays in the cache
+
+void convolve(const Tensor& out, const Tensor& x, const Tensor& filters, const float* bias, int64_t pad_y,
               int64_t pad_x) {
-  constexpr int64_t block = 4 * tile_rows, area = tile_rows * tile_columns;  // a block of tiles stays in the cache
+  constexpr int64_t block = 4 * tile_rows, area = tile_rows * tile_columns;
   const Tiled input(x, out, pad_y, pad_x), output(out, out, 0, 0);
   const int64_t inputs = x.size(1), outputs = out.size(1), stride = padded(block * inputs);
   parallel_for(ceil_div(output.count, tile_rows), inputs * outputs * tile_rows, [&](int64_t begin, int64_t end) {
-    const Tensor patches = empty({points * stride}, x), spare = filled({inputs + outputs}, 0, x.dtype(), x.device());
-    vectorized([&, v = data<float>(patches), zeros = data<float>(spare), u = data<float>(panels)] {
+    const Tensor scratch = empty({points * stride}, x), spare = filled({inputs + outputs}, 0, x.dtype(), x.device());
+    const Spread patches{data<float>(scratch), stride};
+    vectorized([&, zeros = data<float>(spare), panels = data<float>(filters)] {
       const int64_t last = std::min(end * tile_rows, output.count);
       for (int64_t first = begin * tile_rows; first < last; first += block) {
         const int64_t count = std::min(block, last - first);
-        spread_patches(v, stride, input, first, count, zeros);
-        std::array<float*, 4> pixels[block];
-        for (int64_t tile = 0; tile < count; ++tile) pixels[tile] = output.pixels<2>(first + tile, zeros + inputs);
-        for (int64_t k = 0; k < outputs; k += tile_columns) {
+        Corners tiles[block];
+        for (int64_t tile = 0; tile < count; ++tile) tiles[tile] = output.pixels<2>(first + tile, zeros + inputs);
+        spread_patches(patches, input, first, count, zeros);
+        for (int64_t channel = 0; channel < outputs; channel += tile_columns) {
           for (int64_t top = 0; top < count; top += tile_rows) {
             const int64_t rows = std::min(tile_rows, count - top);
-            alignas(64) float m[points * area];
-            for (int64_t p = 0; p < points; ++p) {
-              multiply_tile(m + p * area, tile_columns, nullptr, 0, {v + p * stride + top * inputs, 0, inputs, 1}, rows,
-                            u + (k * points + p * tile_columns) * inputs, inputs);
-            }
-            for (int64_t at = 0; at < rows * tile_columns; at += lane_count) {
-              const int64_t c = k + at % tile_columns;
-              const Floats shift = bias ? load(bias + c) : Floats{};
-              transform<4, 2>(
-                  fold_output, [&](auto i, auto j) { return load(m + (i * 4 + j) * area + at); },
-                  [&](auto i, auto j, Floats value) {
-                    store(pixels[top + at / tile_columns][i * 2 + j] + c, value + shift);
-                  });
-            }
+            alignas(64) float products[points * area];
+            multiply_by_filters({products, area}, {patches.first + top * inputs, stride},
+                                filters_from(channel, panels, inputs), rows, inputs);
+            fold_tiles(tiles + top, rows, channel, {products, area}, bias);
           }
         }
       }
@@ -154,37 +233,24 @@ void convolve(const Tensor& out, const Tensor& x, const Tensor& panels, const fl
   });
 }
 
-// Writes to `sums`, laid out as the filters' panels, the products of the patches and the output's gradient over tiles
-// [begin, end).
+// The first two phases of the weight's gradient, over tiles [begin, end).
 void sum_over_tiles(float* sums, const Tiled& input, const Tiled& grad, int64_t begin, int64_t end,
                     const Tensor& like) {
   constexpr int64_t block = 48;
   const int64_t inputs = input.image.channels, outputs = grad.image.channels;
   const int64_t stride = padded(block * inputs), panel_stride = padded(block * tile_columns);
-  const Tensor patches = empty({points * (stride + panel_stride)}, like);
+  const Tensor scratch = empty({points * (stride + panel_stride)}, like);
   const Tensor spare = filled({std::max(inputs, outputs)}, 0, like.dtype(), like.device());
-  vectorized([&, v = data<float>(patches), zeros = data<float>(spare)] {
-    float* panels = v + points * stride;
+  vectorized([&, memory = data<float>(scratch), zeros = data<float>(spare)] {
+    const Spread patches{memory, stride}, gradient{patches.at(points), panel_stride};
     for (int64_t first = begin; first < end; first += block) {
       const int64_t count = std::min(block, end - first);
-      spread_patches(v, stride, input, first, count, zeros);
-      std::array<float*, 4> pixels[block];
-      for (int64_t tile = 0; tile < count; ++tile) pixels[tile] = grad.pixels<2>(first + tile, zeros);
-      for (int64_t k = 0; k < outputs; k += tile_columns) {
-        for (int64_t at = 0; at < count * tile_columns; at += lane_count) {
-          transform<2, 4>(
-              spread_output,
-              [&](auto i, auto j) { return load(pixels[at / tile_columns][i * 2 + j] + k + at % tile_columns); },
-              [&](auto i, auto j, Floats value) { store(panels + (i * 4 + j) * panel_stride + at, value); });
-        }
-        for (int64_t p = 0; p < points; ++p) {
-          for (int64_t c = 0; c < inputs; c += tile_rows) {
-            float* to = sums + (k * points + p * tile_columns) * inputs + c * tile_columns;
-            multiply_tile(to, tile_columns, first == begin ? nullptr : to, tile_columns,
-                          {v + p * stride + c, 0, 1, inputs}, std::min(tile_rows, inputs - c),
-                          panels + p * panel_stride, count);
-          }
-        }
+      Corners tiles[block];
+      for (int64_t tile = 0; tile < count; ++tile) tiles[tile] = grad.pixels<2>(first + tile, zeros);
+      spread_patches(patches, input, first, count, zeros);
+      for (int64_t channel = 0; channel < outputs; channel += tile_columns) {
+        spread_gradient(gradient, tiles, count, channel);
+        multiply_by_gradient(filters_from(channel, sums, inputs), first == begin, patches, gradient, count, inputs);
       }
     }
   });
@@ -221,23 +287,7 @@ void conv2d_weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, 
                      x);
     }
   });
-  parallel_for(outputs / tile_columns, inputs * 256, [&](int64_t begin, int64_t end) {
-    vectorized([&, to = data<float>(out)] {
-      for (int64_t i = begin * inputs * 2; i < end * inputs * 2; ++i) {
-        const int64_t panel = i / 2 / inputs, c = i / 2 % inputs, half = i % 2 * lane_count;
-        const auto total = [&](auto row, auto column) {
-          const float* at = first + ((panel * points + row * 4 + column) * inputs + c) * tile_columns + half;
-          Floats sum = load(at);
-          for (int64_t part = 1; part < parts; ++part) sum += load(at + part * size);
-          return sum;
-        };
-        float* filter = to + ((panel * tile_columns + half) * inputs + c) * 9;
-        transform<4, 3>(fold_filter, total, [&](auto row, auto column, Floats value) {
-          for (int64_t lane = 0; lane < lane_count; ++lane) filter[lane * inputs * 9 + row * 3 + column] = value[lane];
-        });
-      }
-    });
-  });
+  fold_filters(out, sums);
 }
 
 }  // namespace shoal::detail::cpu::winograd
