@@ -2,9 +2,9 @@
 // in doubt it goes to the body, where a wrong cell is an error that names it.
 #include "data/csv_layout.h"
 
+#include <compare>
 #include <map>
 #include <span>
-#include <tuple>
 #include <utility>
 
 #include "data/csv_cells.h"
@@ -25,6 +25,23 @@ struct Row {
   bool comment = false;
 
   std::size_t width() const { return cells.size(); }
+};
+
+// How surely a row is one of data. In both scores, a later member only breaks a tie.
+struct RowScore {
+  std::size_t rows_as_wide = 0;
+  std::size_t numbers = 0;
+
+  auto operator<=>(const RowScore&) const = default;
+};
+
+// How well a separator cuts the text.
+struct SeparatorScore {
+  bool only_numbers = false;  // in the typical row and in the last
+  bool header_fits = false;   // a row of names is as wide as the data
+  std::size_t numbers = 0;    // in the rows of the table's width
+
+  auto operator<=>(const SeparatorScore&) const = default;
 };
 
 // A missing value counts, so that a row of them is not taken for a header.
@@ -58,20 +75,21 @@ struct Sample {
   void find_typical() {
     std::map<std::size_t, std::size_t> votes;
     for (const Row& row : rows) votes[row.width()] += row.numbers > 0 || numbers == 0 ? 1 : 0;
-    const auto rank = [&](const Row& row) { return std::tuple(votes[row.width()], row.numbers); };
-    typical = static_cast<std::size_t>(std::ranges::max_element(rows, {}, rank) - rows.begin());
+    const auto score = [&](const Row& row) {
+      return RowScore{.rows_as_wide = votes[row.width()], .numbers = row.numbers};
+    };
+    typical = static_cast<std::size_t>(std::ranges::max_element(rows, {}, score) - rows.begin());
   }
 
   bool fits(const Row& row) const {
     return row.width() >= rows[typical].width() && row.width() <= rows[typical].padded_width;
   }
 
-  // The right separator gives rows of nothing but numbers; failing that, a header as wide as the data;
-  // failing that, the most numbers. If no cell reads as a number, a row of bare words is the header, so
-  // that the error can name the first bad cell.
-  std::tuple<bool, bool, std::size_t> merit() const {
+  // If no cell reads as a number, a row of bare words is the header, so that the error can name the first bad cell.
+  SeparatorScore score() const {
     if (rows.empty()) return {};
-    if (width() > 1 && rows[typical].numbers == width() && rows.back().numbers == width()) return {true, true, 0};
+    if (width() > 1 && rows[typical].numbers == width() && rows.back().numbers == width())
+      return {.only_numbers = true};
     const std::string_view foreign = numbers > 0 ? ";\t" : ";\t0123456789";
     const auto is_name = [&](std::string_view cell) { return cell.find_first_of(foreign) == std::string_view::npos; };
     const auto is_header = [&](const Row& row) {
@@ -80,7 +98,7 @@ struct Sample {
     };
     std::size_t in_table = 0;
     for (const Row& row : rows) in_table += row.width() == width() ? row.numbers : 0;
-    return {false, std::ranges::any_of(rows, is_header), in_table};
+    return {.header_fits = std::ranges::any_of(rows, is_header), .numbers = in_table};
   }
   std::size_t width() const { return rows[typical].width(); }
 
@@ -107,7 +125,7 @@ Sample best_sample(std::string_view text, std::optional<char> separator) {
   if (separator) return {text, *separator};
   Sample best(text, '\t');
   for (const char other : {';', ',', '|', ' '}) {
-    if (Sample sample(text, other); sample.merit() > best.merit()) best = std::move(sample);
+    if (Sample sample(text, other); sample.score() > best.score()) best = std::move(sample);
   }
   return best;
 }
