@@ -1,5 +1,8 @@
 // libFuzzer's entry to the reader that $READER names. Any bytes must give an Error, or a result whose
 // size is in line with theirs.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <cstdint>
 #include <cstdlib>
 #include <string>
@@ -7,6 +10,8 @@
 
 #include "data/parse.h"
 #include "data/safetensors_parse.h"
+#include "parallel/trace/files.h"
+#include "parallel/trace/profile.h"
 
 namespace {
 
@@ -14,9 +19,19 @@ void expect(bool condition) {
   if (!condition) std::abort();
 }
 
+// As shoal-trace does, from a file in memory.
+std::int64_t intervals_read(std::string_view bytes) {
+  static const int file = memfd_create("trace", 0);
+  expect(ftruncate(file, 0) == 0 && pwrite(file, bytes.data(), bytes.size(), 0) == std::ssize(bytes));
+  const auto whole = shoal::detail::merge({shoal::detail::read_trace("/proc/self/fd/" + std::to_string(file))});
+  expect(!shoal::detail::summary_of(whole).empty());
+  return std::ssize(whole.intervals);
+}
+
 std::int64_t elements_read(std::string_view reader, std::string_view bytes) {
   using namespace shoal::detail;
   if (reader == "idx") return parse_idx(bytes).numel() / (bytes.starts_with('\x1F') ? 1032 : 1);  // deflate's limit
+  if (reader == "trace") return intervals_read(bytes);
   if (reader == "npy") return parse_npy(bytes).numel();
   if (reader == "safetensors") {
     std::int64_t count = 0;
