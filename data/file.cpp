@@ -1,11 +1,15 @@
 // Whole-file reads and all-or-nothing writes, on stdio and fsync.
 #include "data/file.h"
 
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <cerrno>
+#include <chrono>
 #include <random>
 #include <system_error>
 
@@ -24,6 +28,32 @@ void check(bool succeeded, std::string_view action) {
 void prefer_huge_pages(void* start, std::size_t size) {
   constexpr std::size_t huge_page = 2 << 20;
   if (std::align(huge_page, huge_page, start, size) != nullptr) madvise(start, size - size % huge_page, MADV_HUGEPAGE);
+}
+
+// How the names of this machine's temporary files start.
+std::string temporary_prefix() {
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  return fmt::format(".shoal-{:016x}-", std::hash<std::string_view>()(host.data()));
+}
+
+// Removes the temporary files of writers that were killed. A living writer holds a lock on its own. Some shared file
+// systems show a lock on one machine only, so another machine's file must also have lain untouched for a while.
+void remove_abandoned(const fs::path& folder, const std::string& own_prefix) {
+  // Listing a huge folder at every save would make filling it quadratic.
+  static std::atomic<std::int64_t> saves_to_skip = 0;
+  if (saves_to_skip-- > 0) return;
+  std::int64_t entries = 0;
+  std::error_code error, ignored;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error), ++entries) {
+    const std::string name = entry->path().filename();
+    if (!name.starts_with(".shoal-") || !name.ends_with(".tmp") || !entry->is_regular_file(ignored)) continue;
+    const auto lately = fs::file_time_type::clock::now() - std::chrono::minutes(10);
+    if (!name.starts_with(own_prefix) && entry->last_write_time(ignored) > lately) continue;
+    const File file(std::fopen(entry->path().c_str(), "re"));
+    if (file && flock(fileno(file.get()), LOCK_SH | LOCK_NB) == 0) fs::remove(entry->path(), ignored);
+  }
+  saves_to_skip = entries / 500;
 }
 
 }  // namespace
@@ -62,9 +92,14 @@ AtomicFile::AtomicFile(const fs::path& path) {
   // Through a symbolic link it is the file that is replaced, not the link.
   target_ = fs::exists(old) ? fs::canonical(path, error) : fs::absolute(path, error);
   require(!error && target_.has_filename(), "it is not the name of a file");
-  temporary_ = target_.parent_path() / fmt::format(".shoal-{}-{:08x}.tmp", getpid(), std::random_device()());
-  file_.reset(std::fopen(temporary_.c_str(), "wbxe"));
-  check(file_ != nullptr, "create a file in its folder");
+  const std::string prefix = temporary_prefix();
+  remove_abandoned(target_.parent_path(), prefix);
+  do {
+    temporary_ = target_.parent_path() / fmt::format("{}{}-{:08x}.tmp", prefix, getpid(), std::random_device()());
+    file_.reset(std::fopen(temporary_.c_str(), "wbxe"));
+    check(file_ != nullptr, "create a file in its folder");
+    flock(fileno(file_.get()), LOCK_EX);               // where there are no locks, nothing is removed either
+  } while (!fs::exists(temporary_, error) && !error);  // another save took it for abandoned before it was locked
   if (fs::exists(old)) fs::permissions(temporary_, old.permissions(), error);
 }
 

@@ -34,7 +34,8 @@ struct CloseFile {
 };
 using File = std::unique_ptr<std::FILE, CloseFile>;
 
-// Writes beside `path`, and takes its place in commit(). Without a commit nothing changes.
+// Writes beside `path`, and takes its place in commit(). Without a commit nothing changes. What a killed process
+// leaves behind is removed by the next AtomicFile in that folder.
 class AtomicFile {
  public:
   explicit AtomicFile(const std::filesystem::path& path);
