@@ -36,6 +36,13 @@ Shape output_shape(const Op& op, const Tensor& x, std::int64_t channels, const W
              "the kernel {}, stride {} and dilation {} must be positive, and the padding {} not negative.",
              Shape{w.height, w.width}, Shape{w.stride_y, w.stride_x}, Shape{w.dilation_y, w.dilation_x},
              Shape{w.pad_y, w.pad_x});
+  // Beyond this a window is all padding: it would overflow the libraries' sizes, or take for ever.
+  constexpr std::int64_t margin = 1 << 16;
+  op.require(std::max({w.height, w.stride_y, w.dilation_y, w.pad_y}) - margin <= x.size(2) &&
+                 std::max({w.width, w.stride_x, w.dilation_x, w.pad_x}) - margin <= x.size(3),
+             "the kernel {}, stride {}, dilation {} and padding {} may exceed the sides of the input {} by at most {}.",
+             Shape{w.height, w.width}, Shape{w.stride_y, w.stride_x}, Shape{w.dilation_y, w.dilation_x},
+             Shape{w.pad_y, w.pad_x}, x.shape(), margin);
   const Shape reach{(w.height - 1) * w.dilation_y + 1, (w.width - 1) * w.dilation_x + 1};
   const Shape padded{x.size(2) + 2 * w.pad_y, x.size(3) + 2 * w.pad_x};
   op.require(reach[0] <= padded[0] && reach[1] <= padded[1],
