@@ -81,9 +81,10 @@ if get_option('examples') and not meson.is_subproject()
   subdir('bench')
   subdir('docs/lessons')
 endif
-# By its header: Debian's package has no .pc file, and its CMake config would need CMake.
-doctest_dep = declare_dependency()
-if not meson.is_subproject() and cxx.has_header('doctest/doctest.h', required: get_option('tests'))
+# Its header decides: Debian's package has no .pc file, and its CMake config would need CMake.
+doctest_dep = dependency('doctest', method: 'pkg-config', include_type: 'system', required: false)
+if not meson.is_subproject() and cxx.has_header('doctest/doctest.h', dependencies: doctest_dep,
+    required: get_option('tests'))
   subdir('tests')
 else
   summary('Tests', 'no; they need doctest')
