@@ -26,7 +26,7 @@ void for_each_piece(const Tensor& tensor, Body body) {
 }  // namespace
 
 Gpu& use_gpu(Device device) {
-  auto& gpu = static_cast<Gpu&>(backend(device));
+  Gpu& gpu = gpu_of(device);
   make_current(gpu.index());
   return gpu;
 }
@@ -59,7 +59,7 @@ void Gpu::release(void* block) {
 }
 
 void Gpu::synchronize() {
-  make_current(index_);
+  keep_current(index_);
   compute_.synchronize();
   throw_deferred();
 }
@@ -69,11 +69,11 @@ void Gpu::unpack(DeviceRing::Slot& slot, std::byte* to, std::size_t bytes) {
   slot.filled.record(copies_);
   slot.filled.block(compute_);
   compute_.copy(to, slot.memory.get(), bytes, cudaMemcpyDeviceToDevice);
-  slot.emptied.record(compute_);
+  slot.emptied_by(compute_);
 }
 
 void Gpu::upload(const Tensor& to, const void* from) {
-  make_current(index_);
+  keep_current(index_);
   for_each_piece(to, [&](std::size_t first, std::size_t bytes) {
     PinnedPool::Buffer buffer = pinned_.take(bytes);
     std::memcpy(buffer.memory, static_cast<const std::byte*>(from) + first, bytes);
@@ -83,7 +83,7 @@ void Gpu::upload(const Tensor& to, const void* from) {
     } else {
       const std::lock_guard lock(mutex_);
       DeviceRing::Slot& slot = inbox_.next();
-      slot.emptied.block(copies_);
+      slot.await_empty(copies_);
       copies_.copy(slot.memory.get(), buffer.memory, bytes, cudaMemcpyHostToDevice);
       buffer.last_use.record(copies_);
       unpack(slot, data(to) + first, bytes);
@@ -93,7 +93,7 @@ void Gpu::upload(const Tensor& to, const void* from) {
 }
 
 void Gpu::download(void* to, const Tensor& from) {
-  make_current(index_);
+  keep_current(index_);
   for_each_piece(from, [&](std::size_t first, std::size_t bytes) {
     PinnedPool::Buffer buffer = pinned_.take(bytes);
     compute_.copy(buffer.memory, data(from) + first, bytes, cudaMemcpyDeviceToHost);
@@ -118,29 +118,38 @@ void Gpu::connect(int peer) {
   if (!harmless) check(status, "cudaDeviceEnablePeerAccess", index_);
 }
 
+// Empties a slot of the peer's outbox.
+void Gpu::copy_from_peer(const CudaStream& stream, void* to, DeviceRing::Slot& slot, int peer, std::size_t bytes) {
+  slot.filled.block(stream);
+  check(cudaMemcpyPeerAsync(to, index_, slot.memory.get(), peer, bytes, stream.get()), "cudaMemcpyPeerAsync", index_);
+  slot.emptied_by(stream);
+}
+
+// Each call here names its stream, so any GPU that is in use may be the current one.
 void Gpu::transfer(const Tensor& to, const Tensor& from) {
-  Gpu& source = use_gpu(from.device());
+  Gpu& source = gpu_of(from.device());
+  receives_from(source);
   const std::scoped_lock lock(mutex_, source.mutex_);
   source.connect(index_);
   connect(source.index_);
-  upstream_.insert(source.upstream_.begin(), source.upstream_.end());
+  keep_current(index_);
   for_each_piece(from, [&](std::size_t first, std::size_t bytes) {
-    make_current(source.index_);
     DeviceRing::Slot& out = source.outbox_.next();
-    out.emptied.block(source.compute_);
+    out.await_empty(source.compute_);
     source.compute_.copy(out.memory.get(), data(from) + first, bytes, cudaMemcpyDeviceToDevice);
     out.filled.record(source.compute_);
+    if (bytes < overlap_bytes) return copy_from_peer(compute_, data(to) + first, out, source.index_, bytes);
 
-    make_current(index_);
     DeviceRing::Slot& in = inbox_.next();
-    out.filled.block(copies_);
-    in.emptied.block(copies_);
-    check(cudaMemcpyPeerAsync(in.memory.get(), index_, out.memory.get(), source.index_, bytes, copies_.get()),
-          "cudaMemcpyPeerAsync", index_);
-    out.emptied = CudaEvent(index_);  // an event can be recorded only on its own device
-    out.emptied.record(copies_);
+    in.await_empty(copies_);
+    copy_from_peer(copies_, in.memory.get(), out, source.index_, bytes);
     unpack(in, data(to) + first, bytes);
   });
+}
+
+void Gpu::receives_from(Gpu& source) {
+  const std::scoped_lock lock(mutex_, source.mutex_);
+  upstream_.insert(source.upstream_.begin(), source.upstream_.end());
 }
 
 void Gpu::defer(std::exception_ptr error) {

@@ -31,6 +31,8 @@ class Gpu final : public Backend {
   BadIndex* bad_index() const { return bad_index_; }
   // Sets what the next host wait for this device's work throws; null withdraws it.
   void defer(std::exception_ptr error);
+  // Notes that results of `source` reach this GPU by another way than transfer(), so that its errors follow them.
+  void receives_from(Gpu& source);
 
   bool on_host() const override { return false; }
   void* allocate(std::size_t bytes) override;
@@ -55,6 +57,7 @@ class Gpu final : public Backend {
   };
 
   void unpack(DeviceRing::Slot& slot, std::byte* to, std::size_t bytes);
+  void copy_from_peer(const CudaStream& stream, void* to, DeviceRing::Slot& slot, int peer, std::size_t bytes);
   void connect(int peer);
   void throw_deferred();
 
@@ -76,7 +79,9 @@ class Gpu final : public Backend {
   std::shared_ptr<Epoch> epoch_;
 };
 
-// The back end of a cuda device, which becomes this thread's current GPU.
+// The back end of a cuda device.
+inline Gpu& gpu_of(Device device) { return static_cast<Gpu&>(backend(device)); }
+// The same, and it becomes this thread's current GPU.
 Gpu& use_gpu(Device device);
 
 }  // namespace shoal::detail

@@ -22,8 +22,8 @@ void start_kernel(Device device, std::int64_t threads, void (*kernel)(Parameters
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(std::min<std::int64_t>((threads + block - 1) / block, 1 << 13)));
   config.blockDim = dim3(static_cast<unsigned>(block));
-  config.stream = use_gpu(device).stream().get();
-  check(cudaLaunchKernelEx(&config, kernel, arguments...), "cudaLaunchKernelEx", device.index());
+  config.stream = gpu_of(device).stream().get();
+  launch_on(device.index(), [&] { return cudaLaunchKernelEx(&config, kernel, arguments...); });
 }
 
 __device__ inline std::int64_t thread_in_grid() { return std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

@@ -1,9 +1,17 @@
 // Checked calls into the CUDA runtime.
 #include "engine/cuda/runtime.h"
 
+#include <cstdlib>
+#include <string_view>
+
 #include "engine/require.h"
 
 namespace shoal::detail {
+namespace {
+
+thread_local int last_chosen = -1;
+
+}  // namespace
 
 void check(cudaError_t status, const char* call, int device) {
   if (status == cudaSuccess) return;
@@ -19,11 +27,34 @@ void check(cudaError_t status, const char* call, int device) {
   throw Error(message + (sticky ? " An earlier kernel may be the cause: CUDA_LAUNCH_BLOCKING=1 finds it." : ""));
 }
 
-void make_current(int device) { check(cudaSetDevice(device), "cudaSetDevice", device); }
+void make_current(int device) {
+  check(cudaSetDevice(device), "cudaSetDevice", device);
+  last_chosen = device;
+}
+
+void keep_current(int device) {
+  if (device != last_chosen) make_current(device);
+}
+
+void launch_on(int device, FunctionRef<cudaError_t()> launch) {
+  keep_current(device);
+  cudaError_t status = launch();
+  if (int current = device; status != cudaSuccess && cudaGetDevice(&current) == cudaSuccess && current != device) {
+    cudaGetLastError();  // the program has called cudaSetDevice itself, and a launch on another GPU's stream fails
+    make_current(device);
+    status = launch();
+  }
+  check(status, "cudaLaunchKernelEx", device);
+}
 
 std::shared_mutex& memory_calls() {
   static auto* const mutex = new std::shared_mutex;  // tensors are still freed after static destructors have run
   return *mutex;
+}
+
+bool nccl_allowed() {
+  const char* setting = std::getenv("SHOAL_NCCL");
+  return setting == nullptr || setting != std::string_view("0");
 }
 
 CudaStream::CudaStream(int device) : device_(device) {

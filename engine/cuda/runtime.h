@@ -7,6 +7,8 @@
 #include <shared_mutex>
 #include <type_traits>
 
+#include "engine/function_ref.h"
+
 namespace shoal::detail {
 
 // An Error that names the call and the device, unless the status is success.
@@ -15,11 +17,20 @@ void check(cudaError_t status, const char* call, int device);
 // For this thread. The device before it is not restored, since choosing a GPU takes memory on it, and a rank must
 // touch no GPU but its own.
 void make_current(int device);
+// The same with no call, if it is the last that shoal chose on this thread. The program may have chosen another since,
+// so this is only for calls that name a stream or an event, and then work all the same or fail.
+void keep_current(int device);
+
+// Makes a launch on that GPU, and checks it.
+void launch_on(int device, FunctionRef<cudaError_t()> launch);
 
 // Taking or freeing memory may wait for every GPU's kernels, and meanwhile hold up other threads' launches. If only
 // some ranks of this process have launched a collective, that is a deadlock. So those calls share this lock, and the
 // launch has it alone.
 std::shared_mutex& memory_calls();
+
+// False under SHOAL_NCCL=0.
+bool nccl_allowed();
 
 // Owns a handle of one of NVIDIA's libraries.
 template <auto destroy>
@@ -33,6 +44,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<destroy>>;
 class CudaStream {
  public:
   explicit CudaStream(int device);
+  int device() const { return device_; }
   cudaStream_t get() const { return stream_.get(); }
   void copy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind) const;
   void synchronize() const;

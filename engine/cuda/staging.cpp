@@ -12,8 +12,17 @@ DeviceRing::DeviceRing(int device) {
   for (int slot = 0; slot < 4; ++slot) {
     void* memory = nullptr;
     check(cudaMalloc(&memory, staging_bytes), "cudaMalloc", device);
-    slots_.push_back({Owned<void*, cudaFree>(memory), CudaEvent(device), CudaEvent(device)});
+    slots_.push_back({Owned<void*, cudaFree>(memory), CudaEvent(device)});
   }
+}
+
+void DeviceRing::Slot::emptied_by(const CudaStream& stream) {
+  emptied.try_emplace(stream.device(), stream.device()).first->second.record(stream);
+  last_reader = stream.device();
+}
+
+void DeviceRing::Slot::await_empty(const CudaStream& stream) const {
+  if (last_reader >= 0) emptied.at(last_reader).block(stream);
 }
 
 PinnedPool::Buffer PinnedPool::take(std::size_t bytes) {

@@ -1,8 +1,8 @@
 // The buffers that data passes through on its way to or from a GPU.
 //
-// Only the compute stream ever touches a tensor; the copy stream moves data between these buffers. So a tensor may be
-// changed or freed as soon as a copy of it has been issued, and the slow part of the copy overlaps the work at both
-// ends.
+// Only the compute stream ever touches a tensor; the copy stream moves large pieces between these buffers. So a tensor
+// may be changed or freed as soon as a copy of it has been issued, and the slow part of the copy overlaps the work at
+// both ends.
 #pragma once
 
 #include <cstddef>
@@ -24,7 +24,13 @@ class DeviceRing {
   struct Slot {
     Owned<void*, cudaFree> memory;
     CudaEvent filled;
-    CudaEvent emptied;
+    std::map<int, CudaEvent> emptied{};  // by the device that reads the slot, since only that one can record it
+    int last_reader = -1;
+
+    // Notes that the stream has been told to read the slot.
+    void emptied_by(const CudaStream& stream);
+    // Makes the stream wait for the last such read.
+    void await_empty(const CudaStream& stream) const;
   };
 
   explicit DeviceRing(int device);

@@ -1,6 +1,7 @@
 // Matrix products on cuBLAS. It is column-major, so a row-major C = A B is asked for as C' = B' A'.
 #include <cublas_v2.h>
 
+#include "engine/cuda/dtypes.h"
 #include "engine/cuda/gpu.h"
 #include "engine/gpu_modes.h"
 #include "engine/require.h"
@@ -56,24 +57,25 @@ Tensor without_broadcast(const Tensor& x) {
   return copy;
 }
 
-template <class T>
-void multiply(const Tensor& out, const Tensor& left, const Tensor& right, T beta, cudaDataType type,
-              cublasComputeType_t compute) {
-  const T alpha = 1;
+void multiply(const Tensor& out, const Tensor& left, const Tensor& right, bool add) {
+  const ProductNames& names = product_names(out.dtype());
+  const cudaDataType type = names.cublas;
+  const cublasComputeType_t compute = get_tf32() ? names.cublas_tf32 : names.cublas_exact;
+  const void *alpha = names.one, *beta = add ? names.one : names.zero;
   const Operand a(left), b(right);
   const std::int64_t rows = out.size(-2), columns = out.size(-1), depth = left.size(-1);
   const std::int64_t batch = out.dim() == 3 ? out.size(0) : 1;
   auto& cublas = state_of<Cublas>(out.device());
   const std::lock_guard lock(cublas.mutex);
   if (batch == 1) {
-    check_cublas(cublasGemmEx_64(cublas.handle.get(), b.operation, a.operation, columns, rows, depth, &alpha, b.first,
-                                 type, b.leading, a.first, type, a.leading, &beta, data(out), type, columns, compute,
+    check_cublas(cublasGemmEx_64(cublas.handle.get(), b.operation, a.operation, columns, rows, depth, alpha, b.first,
+                                 type, b.leading, a.first, type, a.leading, beta, data(out), type, columns, compute,
                                  CUBLAS_GEMM_DEFAULT),
                  "cublasGemmEx", out.device());
   } else {
     check_cublas(cublasGemmStridedBatchedEx_64(cublas.handle.get(), b.operation, a.operation, columns, rows, depth,
-                                               &alpha, b.first, type, b.leading, b.batch_stride, a.first, type,
-                                               a.leading, a.batch_stride, &beta, data(out), type, columns,
+                                               alpha, b.first, type, b.leading, b.batch_stride, a.first, type,
+                                               a.leading, a.batch_stride, beta, data(out), type, columns,
                                                rows * columns, batch, compute, CUBLAS_GEMM_DEFAULT),
                  "cublasGemmStridedBatchedEx", out.device());
   }
@@ -85,10 +87,7 @@ void cublas_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Te
   Gpu& gpu = use_gpu(out.device());
   if (bias.defined() && data(bias) != data(out))
     gpu.copy(out, view(bias, out.shape(), out.dim() == 3 ? Shape{0, 0, 1} : Shape{0, 1}));
-  const float beta = bias.defined() ? 1 : 0;
-  const Tensor left = without_broadcast(a), right = without_broadcast(b);
-  if (out.dtype() == DType::float64) return multiply<double>(out, left, right, beta, CUDA_R_64F, CUBLAS_COMPUTE_64F);
-  multiply<float>(out, left, right, beta, CUDA_R_32F, get_tf32() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F);
+  multiply(out, without_broadcast(a), without_broadcast(b), bias.defined());
 }
 
 }  // namespace shoal::detail

@@ -1,13 +1,19 @@
-// Convolution on cuDNN. Its heuristic picks an algorithm once per shape; timing them all would make the host wait.
+// Convolution on cuDNN. The first call with a shape chooses the algorithm: the fastest of those that cuDNN offers, or
+// in deterministic mode the first that repeats.
+#include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "engine/copy.h"
+#include "engine/cuda/dtypes.h"
 #include "engine/cuda/gpu.h"
 #include "engine/gpu_modes.h"
 #include "engine/require.h"
+#include "engine/runtime/warn.h"
 #include "engine/tensor_impl.h"
 #include "ops/cuda/descriptors.h"
 #include "ops/cuda/libraries.h"
@@ -54,7 +60,8 @@ struct Choice {
 struct Plan {
   Descriptors descriptors;
   bool deterministic;
-  std::optional<Choice> choice{};
+  bool searched = false;
+  std::optional<Choice> choice{};  // none after the search, if cuDNN has no algorithm
 };
 
 struct Cudnn {
@@ -103,22 +110,33 @@ struct Cudnn {
   }
 };
 
-// Best first. An offer's own math type is ignored, since it could bring TF32 back.
+// False if cuDNN does not support this convolution with this algorithm. Any other failure is an Error.
+bool supported(cudnnStatus_t status, const char* call, Device device) {
+  if (CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED && !is_broken_install(status)) return false;
+  check_cudnn(status, call, device);
+  return true;
+}
+
+// In the order of cuDNN's heuristic. An offer's own math type is ignored, since it could bring TF32 back.
 template <class Pass>
 std::vector<Choice> candidates(cudnnHandle_t handle, const Plan& plan, Device device) {
+  constexpr const char* call = "cuDNN's choice of an algorithm";
   const auto [a, b, result] = Pass::order(plan.descriptors);
   auto* convolution = plan.descriptors.convolution.get();
   std::vector<Choice> choices;
   const auto consider = [&, a = a, b = b, result = result](auto algorithm) {
+    if (std::ranges::count(choices, algorithm, &Choice::algorithm) != 0) return;
     std::size_t bytes = 0;
-    const bool supported = Pass::measure(handle, a, b, convolution, result, algorithm, &bytes) == CUDNN_STATUS_SUCCESS;
-    if (supported && bytes <= most_workspace) choices.push_back({algorithm, bytes});
+    const cudnnStatus_t status = Pass::measure(handle, a, b, convolution, result, algorithm, &bytes);
+    if (supported(status, call, device) && bytes <= most_workspace) choices.push_back({algorithm, bytes});
   };
   std::array<typename Pass::Offer, 16> offers{};
   int count = 0;
-  check_cudnn(Pass::search(handle, a, b, convolution, result, static_cast<int>(offers.size()), &count, offers.data()),
-              "cuDNN's choice of an algorithm", device);
+  const cudnnStatus_t status =
+      Pass::search(handle, a, b, convolution, result, static_cast<int>(offers.size()), &count, offers.data());
+  if (!supported(status, call, device)) count = 0;
   for (const auto& offer : std::span(offers).first(static_cast<std::size_t>(count))) {
+    if (is_broken_install(offer.status)) check_cudnn(offer.status, call, device);
     const bool allowed = !plan.deterministic || offer.determinism == CUDNN_DETERMINISTIC;
     if (offer.status == CUDNN_STATUS_SUCCESS && allowed) consider(offer.algo);
   }
@@ -126,41 +144,54 @@ std::vector<Choice> candidates(cudnnHandle_t handle, const Plan& plan, Device de
   return choices;
 }
 
-template <class Pass, class T>
-cudnnStatus_t attempt(cudnnHandle_t handle, const Plan& plan, Choice choice, const Tensor& out, const Tensor& first,
-                      const Tensor& second) {
-  const auto [a, b, result] = Pass::order(plan.descriptors);
-  const T alpha = 1, beta = 0;
-  const Tensor workspace = empty({static_cast<std::int64_t>(choice.workspace)}, DType::uint8, out.device());
-  return Pass::run(handle, &alpha, a, data(first), b, data(second), plan.descriptors.convolution.get(),
-                   static_cast<std::remove_const_t<decltype(Pass::fallback)>>(choice.algorithm), data(workspace),
-                   choice.workspace, &beta, result, data(out));
-}
-
-// The first algorithm that runs is the plan's from then on. False if there is none.
+// One pass over given tensors, which overwrites `out`, and so may run any number of times.
 template <class Pass>
-bool choose_and_run(cudnnHandle_t handle, Plan& plan, const Tensor& out, const Tensor& a, const Tensor& b) {
-  const auto run = out.dtype() == DType::float32 ? attempt<Pass, float> : attempt<Pass, double>;
-  if (plan.choice) {
-    check_cudnn(run(handle, plan, *plan.choice, out, a, b), Pass::name, out.device());
-    return true;
+struct Convolution {
+  cudnnHandle_t handle;
+  const Plan& plan;
+  Tensor out, first, second;
+
+  cudnnStatus_t run(Choice choice) const {
+    const auto [a, b, result] = Pass::order(plan.descriptors);
+    const ProductNames& names = product_names(out.dtype());
+    const Tensor workspace = empty({static_cast<std::int64_t>(choice.workspace)}, DType::uint8, out.device());
+    return Pass::run(handle, names.one, a, data(first), b, data(second), plan.descriptors.convolution.get(),
+                     static_cast<std::remove_const_t<decltype(Pass::fallback)>>(choice.algorithm), data(workspace),
+                     choice.workspace, names.zero, result, data(out));
   }
-  std::exception_ptr no_room;
-  for (const Choice choice : candidates<Pass>(handle, plan, out.device())) {
-    try {
-      const cudnnStatus_t status = run(handle, plan, choice, out, a, b);
-      if (CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED) continue;
-      check_cudnn(status, Pass::name, out.device());
-      plan.choice = choice;
-      return true;
-    } catch (const OutOfMemory&) {
-      if (plan.deterministic) throw;  // or the result would depend on how much memory was free
-      no_room = std::current_exception();
+
+  // The host waits for it. cudnnFind...Ex would do the same, but it also times TF32 and ranks by that.
+  float milliseconds(Choice choice) const {
+    const Gpu& gpu = use_gpu(out.device());
+    CudaEvent start(gpu.index(), cudaEventDefault), end(gpu.index(), cudaEventDefault);
+    start.record(gpu.stream());
+    check_cudnn(run(choice), Pass::name, out.device());
+    end.record(gpu.stream());
+    end.synchronize();
+    return end.milliseconds_since(start);
+  }
+
+  std::optional<Choice> choose() const {
+    const std::vector<Choice> choices = candidates<Pass>(handle, plan, out.device());
+    std::optional<Choice> best;
+    float shortest = INFINITY;
+    std::exception_ptr no_room;
+    for (const Choice choice : choices) {
+      // Trials round their workspaces up, so that they leave few sizes of block in the allocator's cache.
+      const Choice trial{choice.algorithm, plan.deterministic ? choice.workspace : std::bit_ceil(choice.workspace)};
+      try {
+        if (!supported(run(trial), Pass::name, out.device())) continue;  // also loads its kernels, before the timing
+        if (plan.deterministic || choices.size() == 1) return choice;
+        if (const float time = milliseconds(trial); time < shortest) std::tie(best, shortest) = std::pair(choice, time);
+      } catch (const OutOfMemory&) {
+        if (plan.deterministic) throw;  // or the result would depend on how much memory was free
+        no_room = std::current_exception();
+      }
     }
+    if (!best && no_room) std::rethrow_exception(no_room);
+    return best;
   }
-  if (no_room) std::rethrow_exception(no_room);
-  return false;
-}
+};
 
 // cuDNN's kernels may load 16 bytes at a time, and a view can start anywhere.
 bool suits_cudnn(const Tensor& x) {
@@ -179,17 +210,17 @@ Tensor laid_out(const Tensor& x) {
 
 template <class Pass>
 bool compute(cudnnHandle_t handle, Plan& plan, const Tensor& out, const Tensor& a, const Tensor& b) {
-  const Tensor result = room_for(out);
-  if (!choose_and_run<Pass>(handle, plan, result, laid_out(a), laid_out(b))) return false;
-  if (data(result) != data(out)) copy_into(out, result);
+  if (plan.searched && !plan.choice) return false;
+  const Convolution<Pass> convolution{handle, plan, room_for(out), laid_out(a), laid_out(b)};
+  if (!plan.searched) plan.choice = convolution.choose();
+  plan.searched = true;
+  if (!plan.choice) return false;
+  check_cudnn(convolution.run(*plan.choice), Pass::name, out.device());
+  if (data(convolution.out) != data(out)) copy_into(out, convolution.out);
   return true;
 }
 
-}  // namespace
-
-bool cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y,
-                       const Window& window) {
-  if (std::max({x.numel(), weight.numel(), y.numel()}) > INT32_MAX) return false;
+bool try_cudnn(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y, const Window& window) {
   use_gpu(x.device());
   auto& cudnn = state_of<Cudnn>(x.device());
   const std::lock_guard lock(cudnn.mutex);
@@ -199,6 +230,25 @@ bool cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight,
   if (computed == Computed::output) return compute<Forward>(cudnn.handle.get(), plan, y, x, weight);
   if (computed == Computed::input_grad) return compute<BackwardData>(cudnn.handle.get(), plan, x, weight, y);
   return compute<BackwardFilter>(cudnn.handle.get(), plan, weight, x, y);
+}
+
+}  // namespace
+
+bool cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y,
+                       const Window& window) {
+  if (std::max({x.numel(), weight.numel(), y.numel()}) > INT32_MAX) {
+    warn(Warning::slow_convolution,
+         "conv2d: cuDNN takes tensors of under 2^31 elements, so input {}, weight {} and output {} run on a plain "
+         "kernel, which is many times slower. Use a smaller batch.",
+         x.shape(), weight.shape(), y.shape());
+    return false;
+  }
+  if (try_cudnn(computed, x, weight, y, window)) return true;
+  warn(Warning::slow_convolution,
+       "conv2d: cuDNN has no algorithm for input {} and weight {} in {} on {}, so they run on a plain kernel, which is "
+       "many times slower. CUDNN_LOGLEVEL_DBG=2 CUDNN_LOGDEST_DBG=stderr makes cuDNN say why.",
+       x.shape(), weight.shape(), facts_of(x.dtype()).name, x.device());
+  return false;
 }
 
 }  // namespace shoal::detail

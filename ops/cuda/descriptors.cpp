@@ -1,9 +1,11 @@
 // Filling in cuDNN's descriptors.
 #include "ops/cuda/descriptors.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
+#include "engine/cuda/dtypes.h"
 #include "engine/require.h"
 #include "engine/tensor_impl.h"
 
@@ -24,6 +26,16 @@ int narrow(std::int64_t size) {
 
 }  // namespace
 
+bool is_broken_install(cudnnStatus_t status) {
+  constexpr std::array broken{CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH,
+                              CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED,
+                              CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDA_DRIVER,
+                              CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDART,
+                              CUDNN_STATUS_NOT_SUPPORTED_RUNTIME_PREREQUISITE_MISSING,
+                              CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE};
+  return std::ranges::find(broken, status) != broken.end();
+}
+
 void check_cudnn(cudnnStatus_t status, const char* call, Device device) {
   if (status == CUDNN_STATUS_SUCCESS) return;
   std::array<char, 256> reason{};
@@ -31,19 +43,23 @@ void check_cudnn(cudnnStatus_t status, const char* call, Device device) {
   const std::string message =
       fmt::format("{} failed on {}: {} ({}).", call, device, cudnnGetErrorString(status), reason.data());
   if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED) throw OutOfMemory(message);
+  require(!is_broken_install(status),
+          "{} cuDNN is not installed whole, or does not fit this CUDA. Install all of cuDNN {} for CUDA {}, with "
+          "NVRTC, and check LD_LIBRARY_PATH.",
+          message, CUDNN_MAJOR, CUDART_VERSION / 1000);
   throw Error(message);
 }
 
 Shape cudnn_strides(const Shape& shape, DType dtype) {
-  if (dtype == DType::float64) return row_major(shape);
+  if (product_names(dtype).cudnn_layout == CUDNN_TENSOR_NCHW) return row_major(shape);
   return {shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1]};
 }
 
 Descriptors::Descriptors(const Shape& x_shape, const Shape& weight_shape, const Window& window, DType dtype, bool tf32,
                          Device device) {
-  const bool single = dtype == DType::float32;
-  const cudnnDataType_t type = single ? CUDNN_DATA_FLOAT : CUDNN_DATA_DOUBLE;
-  const cudnnTensorFormat_t format = single ? CUDNN_TENSOR_NHWC : CUDNN_TENSOR_NCHW;
+  const ProductNames& names = product_names(dtype);
+  const cudnnDataType_t type = names.cudnn;
+  const cudnnTensorFormat_t format = names.cudnn_layout;
   const auto describe_image = [&](auto& image, const Shape& shape) {
     create(image, cudnnCreateTensorDescriptor, device);
     check_cudnn(cudnnSetTensor4dDescriptor(image.get(), format, type, narrow(shape[0]), narrow(shape[1]),
@@ -65,8 +81,7 @@ Descriptors::Descriptors(const Shape& x_shape, const Shape& weight_shape, const 
       "cudnnSetConvolution2dDescriptor", device);
   check_cudnn(cudnnSetConvolutionGroupCount(convolution.get(), narrow(window.groups)), "cudnnSetConvolutionGroupCount",
               device);
-  // cuDNN's default allows TF32.
-  check_cudnn(cudnnSetConvolutionMathType(convolution.get(), single && !tf32 ? CUDNN_FMA_MATH : CUDNN_DEFAULT_MATH),
+  check_cudnn(cudnnSetConvolutionMathType(convolution.get(), tf32 ? CUDNN_DEFAULT_MATH : names.cudnn_exact),
               "cudnnSetConvolutionMathType", device);
 
   int n = 0, c = 0, h = 0, w = 0;

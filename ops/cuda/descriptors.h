@@ -8,10 +8,12 @@
 
 namespace shoal::detail {
 
+// Whether a part of cuDNN is missing or of the wrong version. cuDNN counts most such cases as "not supported".
+bool is_broken_install(cudnnStatus_t status);
 // An Error that names the call and the device, unless the status is success.
 void check_cudnn(cudnnStatus_t status, const char* call, Device device);
 
-// The strides that cuDNN is promised for an image or a weight: NHWC, but NCHW for float64, which has no NHWC kernels.
+// The strides that cuDNN is promised for an image or a weight.
 Shape cudnn_strides(const Shape& shape, DType dtype);
 
 struct Descriptors {

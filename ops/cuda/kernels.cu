@@ -8,7 +8,7 @@ namespace {
 // The first thread to find a bad index reports it, and the host reads the report at its next wait.
 void flag_bad_index(const Tensor& indices, std::int64_t limit, std::int64_t ignored, const char* message) {
   const auto* values = data<std::int64_t>(indices);
-  BadIndex* report = use_gpu(indices.device()).bad_index();
+  BadIndex* report = gpu_of(indices.device()).bad_index();
   each_on_gpu(indices.device(), indices.numel(), [=] __device__(std::int64_t i) {
     const std::int64_t index = values[i];
     if ((index >= 0 && index < limit) || index == ignored) return;
@@ -53,8 +53,8 @@ class CudaKernels final : public gpu::Portable {
 }  // namespace
 
 const Kernels* Gpu::kernels() const {
-  static const CudaKernels instance;
-  return &instance;
+  static const auto* const instance = new CudaKernels;  // ops still run after static destructors have
+  return instance;
 }
 
 }  // namespace shoal::detail

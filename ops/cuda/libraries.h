@@ -13,7 +13,8 @@ void cublas_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Te
 
 // Which of a convolution's three tensors is computed from the other two.
 enum class Computed { input_grad, weight_grad, output };
-// False if cuDNN cannot: a tensor has more than INT32_MAX elements, or no algorithm is allowed and fits.
+// False, with a warning, if cuDNN cannot: a tensor has more than INT32_MAX elements, or no algorithm is allowed and
+// fits.
 bool cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y, const Window& window);
 
 // A library's handle and what goes with it, made on a device's first use. One serves all threads, as the stream does.
