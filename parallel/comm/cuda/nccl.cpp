@@ -2,6 +2,8 @@
 //
 // NCCL's kernels wait for their peers for ever. So the communicator is non-blocking, and a watchdog aborts it when a
 // rank is lost or a transfer outlasts the time-out. That frees the device, and the next host wait throws the reason.
+// Any CUDA call may be held up behind such a kernel, so the watchdog makes none before it aborts, and a second thread
+// asks CUDA which transfers have ended.
 #include <nccl.h>
 #include <unistd.h>
 
@@ -16,6 +18,7 @@
 #include <utility>
 
 #include "engine/copy.h"
+#include "engine/cuda/dtypes.h"
 #include "engine/cuda/gpu.h"
 #include "engine/function_ref.h"
 #include "engine/require.h"
@@ -29,11 +32,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-ncclDataType_t type_of(const Tensor& tensor) {
-  if (tensor.dtype() == DType::float32) return ncclFloat32;
-  if (tensor.dtype() == DType::float64) return ncclFloat64;
-  return tensor.dtype() == DType::int64 ? ncclInt64 : ncclUint8;
-}
+ncclDataType_t type_of(const Tensor& tensor) { return nccl_name(tensor.dtype()); }
 
 ncclRedOp_t operation_of(ReduceOp op) {
   return op == ReduceOp::max ? ncclMax : op == ReduceOp::min ? ncclMin : ncclSum;
@@ -53,7 +52,8 @@ class Nccl final : public Communicator {
         gpu_(use_gpu(device)),
         one_process_(one_process),
         stream_(gpu_.index()),
-        ready_(gpu_.index()) {
+        ready_(gpu_.index()),
+        aborted_(gpu_.index()) {
     ncclUniqueId id{};
     if (control.rank() == 0) check_call(ncclGetUniqueId(&id), "ncclGetUniqueId");
     control.exchange(std::string(std::begin(id.internal), sizeof id.internal))
@@ -67,12 +67,14 @@ class Nccl final : public Communicator {
       comm_.reset(comm);
       finish_call(result, "ncclCommInitRankConfig");
     });
+    follower_ = std::thread([this] { follow(); });
     watchdog_ = std::thread([this] { watch(); });
   }
 
   ~Nccl() override {
     (std::lock_guard(mutex_), stopping_ = true);
     changed_.notify_all();
+    follower_.join();
     watchdog_.join();                                       // which closes the communicator
     if (one_process_ && second_hand_) gpu_.defer(nullptr);  // the rank that failed first reports to the same caller
   }
@@ -156,12 +158,13 @@ class Nccl final : public Communicator {
 
   // Makes `count` calls, which progress together. `meet` waits until all ranks have made theirs.
   Pending issue(const char* name, int count, bool meet, FunctionRef<ncclResult_t(int)> call) {
+    keep_current(gpu_.index());
+    const std::shared_ptr<CudaEvent> done = unused_event();
+    ready_.record(gpu_.stream());
+    ready_.block(stream_);
     const std::lock_guard lock(mutex_);
     control_.require_working();  // the communicator is there for as long as the group works
-    const auto done = std::make_shared<CudaEvent>(gpu_.index());
     abort_on_error([&] {
-      ready_.record(gpu_.stream());
-      ready_.block(stream_);
       finish_call(as_group(count, call), name);  // only now is the kernel in the stream
       done->record(stream_);
       if (!meet) return;
@@ -172,9 +175,16 @@ class Nccl final : public Communicator {
     if (in_flight_.empty()) deadline_ = Clock::now() + control_.timeout();
     in_flight_.push_back(done);
     return [&gpu = gpu_, done] {
-      make_current(gpu.index());
+      keep_current(gpu.index());
       done->block(gpu.stream());
     };
+  }
+
+  std::shared_ptr<CudaEvent> unused_event() {
+    const bool reuse = !events_.empty() && events_.front().use_count() == 1;
+    events_.push_back(reuse ? events_.front() : std::make_shared<CudaEvent>(gpu_.index()));
+    if (reuse) events_.pop_front();
+    return events_.back();
   }
 
   ncclResult_t as_group(int count, FunctionRef<ncclResult_t(int)> call) {
@@ -230,41 +240,66 @@ class Nccl final : public Communicator {
                                      gpu_.index(), failure.what()))));
       }
       comm_.reset();
-      ready_.record(stream_);  // the aborted kernels' buffers are about to be freed
-      ready_.block(gpu_.stream());
+      keep_current(gpu_.index());
+      aborted_.record(stream_);  // the aborted kernels' buffers are about to be freed
+      aborted_.block(gpu_.stream());
       throw;
     }
   }
 
-  void poll() {
+  bool watching() const { return comm_ && !(stopping_ && in_flight_.empty()); }
+
+  // Forgets the transfers that have ended.
+  void follow() try {
     make_current(gpu_.index());
-    for (; !in_flight_.empty() && in_flight_.front()->reached(); in_flight_.pop_front()) {
-      check_call(state(), "a transfer");  // a kernel also ends when its connection has failed
-      deadline_ = Clock::now() + control_.timeout();
+    std::unique_lock lock(mutex_);
+    while (watching()) {
+      changed_.wait_for(lock, stopping_ ? 1ms : 20ms);
+      while (!in_flight_.empty()) {
+        const CudaEvent& first = *in_flight_.front();
+        lock.unlock();
+        const bool ended = first.reached();
+        lock.lock();
+        if (!ended || !comm_ || state() != ncclSuccess) break;  // a kernel also ends when its connection has failed
+        in_flight_.pop_front();
+        deadline_ = Clock::now() + control_.timeout();
+      }
     }
-    if (in_flight_.empty()) return;
-    check_call(state(), "a transfer");
-    require_hope(deadline_);
+    changed_.notify_all();
+  } catch (const Error& error) {
+    control_.give_up(error.what(), control_.rank());
+  }
+
+  void check_transfers(std::unique_lock<std::mutex>& lock) {
+    // A transfer that has ended is not lost with the group, so the follower gets a moment to find that out.
+    if (control_.fault()) changed_.wait_for(lock, 200ms, [&] { return in_flight_.empty(); });
+    if (!comm_ || in_flight_.empty()) return;
+    abort_on_error([&] {
+      check_call(state(), "a transfer");
+      require_hope(deadline_);
+    });
   }
 
   // Finalizing sends what the last transfers left in NCCL's buffers. It may also wait for the other ranks, which learn
-  // that this one has left only afterwards; so it gets a moment, and no more.
+  // that this one has left only afterwards; so it gets a moment, and no more. Destroying does wait for them, with no
+  // limit, so a rank that expects another call from this one must be told first.
   void close() {
     if (control_.fault()) return;
+    make_current(gpu_.index());
     const auto deadline = Clock::now() + 2s;
     ncclResult_t result = ncclCommFinalize(comm_.get());
     for (; result == ncclInProgress && Clock::now() < deadline; result = state()) std::this_thread::sleep_for(200us);
+    control_.leave();
     if (result == ncclSuccess) check_call(ncclCommDestroy(comm_.release()), "ncclCommDestroy");
   }
 
   void watch() {
     std::unique_lock lock(mutex_);
     try {
-      while (comm_ && !(stopping_ && in_flight_.empty())) {
-        changed_.wait_for(lock, stopping_ ? 1ms : 20ms);
-        if (comm_) abort_on_error([&] { poll(); });
+      while (watching()) {
+        changed_.wait_for(lock, 20ms);
+        check_transfers(lock);
       }
-      make_current(gpu_.index());
       if (comm_) close();
     } catch (const Error& error) {
       control_.give_up(error.what(), control_.rank());  // the rank's next call throws it
@@ -276,20 +311,24 @@ class Nccl final : public Communicator {
   Gpu& gpu_;
   bool one_process_;
   CudaStream stream_;
+  CudaEvent ready_;
+  std::deque<std::shared_ptr<CudaEvent>> events_;  // that mark the end of a transfer, oldest first
 
   std::mutex mutex_;  // for all below: NCCL lets only one thread use a communicator, or abort it
   std::condition_variable changed_;
-  CudaEvent ready_;
+  CudaEvent aborted_;
   Owned<ncclComm_t, ncclCommAbort> comm_;
   std::deque<std::shared_ptr<CudaEvent>> in_flight_;
   Clock::time_point deadline_;  // for the first of them
   bool second_hand_ = false;    // the failure was not found here
   bool stopping_ = false;
+  std::thread follower_;
   std::thread watchdog_;
 };
 
-// Null if two ranks share a GPU, which NCCL refuses.
+// Null if any rank has turned NCCL off, or if two share a GPU, which NCCL refuses.
 std::unique_ptr<Communicator> make_nccl(Control& control, Device device) {
+  if (std::ranges::count(control.exchange(nccl_allowed() ? "on" : "off"), "off") != 0) return nullptr;
   std::array<char, 32> bus{};
   const int index = use_gpu(device).index();
   check(cudaDeviceGetPCIBusId(bus.data(), static_cast<int>(bus.size()), index), "cudaDeviceGetPCIBusId", index);
