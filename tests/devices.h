@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/device.h"
+#include "engine/gpu_modes.h"
 
 namespace shoal::test {
 
@@ -34,5 +35,20 @@ inline bool distinct(int count) {
   }
   return true;
 }
+
+// Whether the GPUs are the stand-in's.
+inline bool simulated() { return device().is_cuda() && std::getenv("SHOAL_SIMULATED_DEVICES") != nullptr; }
+
+// For a test that expects the same bits from two runs of a convolution's gradient.
+class Deterministic {
+ public:
+  [[nodiscard]] Deterministic() { set_deterministic(true); }
+  Deterministic(const Deterministic&) = delete;
+  Deterministic& operator=(const Deterministic&) = delete;
+  ~Deterministic() { set_deterministic(before_); }
+
+ private:
+  bool before_ = get_deterministic();
+};
 
 }  // namespace shoal::test

@@ -42,7 +42,7 @@ cuda_headers = declare_dependency(compile_args: cuda_includes)
 
 cuda_sources = files('gpu.cpp', 'plugin.cpp', 'runtime.cpp', 'staging.cpp', '../../ops/cuda/cublas.cpp',
   '../../ops/cuda/cudnn.cpp', '../../ops/cuda/descriptors.cpp')
-cuda_sources += have_nccl ? files('../../parallel/comm/cuda/nccl.cpp') : []
+cuda_sources += have_nccl ? files('../../parallel/comm/cuda/nccl.cpp', '../../parallel/bucketed/cuda/nccl.cpp') : []
 cuda_kernels = files('kernels.cu', '../../ops/cuda/kernels.cu')
 cuda_kernel_args = ['-DSHOAL_LAUNCHERS="ops/cuda/launch.h"']
 
@@ -53,16 +53,16 @@ if missing == []
 endif
 
 if have_cuda
-  # The first architecture's PTX goes in too, which the driver compiles for any newer GPU that is not listed.
+  # Each architecture's machine code comes from its own PTX, or it would lack the newer instructions. The first and the
+  # last PTX go in too, which the driver compiles for a GPU that is not listed.
   architectures = get_option('gpu_architectures')
-  code = 'compute_' + architectures[0]
-  foreach architecture : architectures
-    code += ',sm_' + architecture
-  endforeach
   ccache = find_program('ccache', required: false)
-  nvcc = (ccache.found() ? [ccache] : []) + [toolkit['nvcc'], '-std=c++20', '-O2', '--extended-lambda',
-    '-gencode=arch=compute_@0@,code=[@1@]'.format(architectures[0], code),
+  nvcc = (ccache.found() ? [ccache] : []) + [toolkit['nvcc'], '-std=c++20', '-O2', '--extended-lambda', '-lineinfo',
     '-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra', '-I' + meson.project_source_root()]
+  foreach architecture : architectures
+    code = architecture in [architectures[0], architectures[-1]] ? '[sm_@0@,compute_@0@]' : 'sm_@0@'
+    nvcc += ('-gencode=arch=compute_@0@,code=' + code).format(architecture)
+  endforeach
   nvcc += get_option('werror') ? ['-Werror=all-warnings'] : []
   foreach argument : cuda_includes
     nvcc += ['-isystem', argument.substring(8)]

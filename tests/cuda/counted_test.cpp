@@ -1,8 +1,7 @@
 // What only the stand-in can show of the CUDA layer: its calls counted, and failures injected. Needs four devices.
-#include <doctest/doctest.h>
-
+#include "engine/cuda/dtypes.h"
 #include "engine/cuda/gpu.h"
-#include "shoal.h"
+#include "tests/check.h"
 #include "tests/cuda/configured.h"
 
 using namespace shoal;
@@ -53,6 +52,7 @@ TEST_CASE("a steady training step allocates nothing, searches for nothing and ne
     const Tensor last = train(10);
     const stand_in::Counts after = stand_in::counts();
     CHECK(after.launches > before.launches);
+    CHECK(after.convolutions - before.convolutions == 10 * 2 * std::ssize(devices));  // forward, and for the weight
     if (!shared) CHECK(after.mallocs == before.mallocs);
     CHECK(after.host_waits == before.host_waits);
     CHECK(after.algorithm_searches == before.algorithm_searches);
@@ -82,20 +82,36 @@ TEST_CASE("copies go directly between peers, and through the host between others
   CHECK(stand_in::counts().staged_peer_copies == before.staged_peer_copies + 1);
 }
 
-TEST_CASE("a copy and its source's later work go on while the destination is busy") {
-  Tensor x = full({3}, 2, {.device = "cuda:0"}), arrived;
-  synchronize("cuda:1");
-  {
-    cudaStream_t busy = static_cast<detail::Gpu&>(detail::backend("cuda:1")).stream().get();
-    const test::Configured stalled({.patience = std::chrono::seconds(1), .stalled = busy});
-    const std::int64_t before = stand_in::counts().direct_peer_copies;
-    ones({3}, {.device = "cuda:1"});
-    arrived = x.to("cuda:1");
-    x += 1;
-    CHECK(sum(x).item() == 9);
-    CHECK(stand_in::counts().direct_peer_copies == before + 1);
+TEST_CASE("a copy's source goes on while the destination is busy, and so does a large copy") {
+  for (const std::int64_t count : {3, 100'000}) {
+    CAPTURE(count);
+    Tensor x = full({count}, 2, {.device = "cuda:0"}), arrived;
+    synchronize("cuda:1");
+    {
+      cudaStream_t busy = detail::gpu_of("cuda:1").stream().get();
+      const test::Configured stalled({.patience = std::chrono::seconds(1), .stalled = busy});
+      const std::int64_t before = stand_in::counts().direct_peer_copies;
+      ones({3}, {.device = "cuda:1"});
+      arrived = x.to("cuda:1");
+      x += 1;
+      CHECK(x[count - 1].item() == 3);
+      if (count > 3) CHECK(stand_in::counts().direct_peer_copies == before + 1);
+    }
+    CHECK(sum(arrived).item() == 2 * count);
   }
-  CHECK(sum(arrived).item() == 6);
+}
+
+TEST_CASE("a program may choose another GPU itself between two ops") {
+  const test::Configured own({.program_sets_device = true});
+  const DeviceGuard guard("cuda:1");
+  const Tensor x = ones({1, 1, 2, 2});
+  const std::vector<std::function<Tensor()>> ops{[&] { return x + x; }, [&] { return matmul(x, x); },
+                                                 [&] { return conv2d(x, x) * 2; },
+                                                 [&] { return x.to("cuda:0").to("cuda:1") * 2; }};
+  for (const auto& op : ops) {
+    REQUIRE(cudaSetDevice(2) == cudaSuccess);
+    CHECK(sum(op()).item() == 8);
+  }
 }
 
 TEST_CASE("a failed call is an Error that names it and the device") {
@@ -127,22 +143,73 @@ TEST_CASE("set_deterministic leaves out the algorithms that do not repeat") {
   const DeviceGuard guard("cuda:0");
   for (const bool on : {true, false}) {
     set_deterministic(on);
+    const Tensor x = ones({1, 2, 4, 4}, {.requires_grad = true}), weight = ones({2, 2, 3, 3}, {.requires_grad = true});
+    if (!on) sum(conv2d(x, weight)).backward();  // times the algorithms
     const std::int64_t before = stand_in::counts().unrepeatable_convolutions;
-    sum(conv2d(ones({1, 2, 4, 4}, {.requires_grad = true}), ones({2, 2, 3, 3}, {.requires_grad = true}))).backward();
+    sum(conv2d(x, weight)).backward();
     CHECK(stand_in::counts().unrepeatable_convolutions - before == (on ? 0 : 2));
   }
 }
 
-TEST_CASE("a convolution for which cuDNN has no algorithm runs on the plain kernels") {
+TEST_CASE("cuDNN's algorithms are timed once for each shape, and the fastest is kept") {
+  const DeviceGuard guard("cuda:0");
+  for (const int slow : {0, 1}) {  // the heuristic puts 0 first, and it alone does not repeat
+    CAPTURE(slow);
+    const test::Configured timed({.slow_algorithm = slow});
+    const Tensor x = ones({1, 1, 5, 6 + slow}), weight = ones({1, 1, 2, 2}, {.requires_grad = true});
+    sum(conv2d(x, weight)).backward();
+    const stand_in::Counts before = stand_in::counts();
+    sum(conv2d(x, weight)).backward();
+    const stand_in::Counts after = stand_in::counts();
+    CHECK(after.convolutions - before.convolutions == 2);
+    CHECK(after.unrepeatable_convolutions - before.unrepeatable_convolutions == (slow == 0 ? 0 : 1));
+    CHECK(after.host_waits == before.host_waits);
+    CHECK(weight.grad().to_vector() == std::vector<float>(4, static_cast<float>(2 * 4 * (5 + slow))));
+  }
+}
+
+TEST_CASE("in deterministic mode no timing has a say in the algorithm") {
+  const DeviceGuard guard("cuda:0");
+  const test::Deterministic repeatable;
+  const std::int64_t before = stand_in::counts().host_waits;
+  conv2d(ones({1, 1, 5, 9}), ones({1, 1, 2, 2}));
+  CHECK(stand_in::counts().host_waits == before);
+}
+
+TEST_CASE("a convolution for which cuDNN has no algorithm warns, searches once, and runs on the plain kernels") {
   const test::Configured unsupported({.no_algorithm = true});
   const DeviceGuard guard("cuda:0");
   const Tensor x = ones({1, 1, 1, 3}, {.requires_grad = true}),
                weight = full({1, 1, 1, 2}, 2.0, {.requires_grad = true});
+  const std::int64_t searches = stand_in::counts().algorithm_searches;
+  CHECK_ERROR(conv2d(x, weight), "no algorithm for input [1, 1, 1, 3]", "slow_convolution");
+  const test::Allow slow("slow_convolution");
   const Tensor y = conv2d(x, weight, ones({1}));
+  CHECK(stand_in::counts().algorithm_searches == searches + 1);
   sum(y).backward();
   CHECK(y.to_vector() == std::vector<float>{5, 5});
   CHECK(x.grad().to_vector() == std::vector<float>{2, 4, 2});
   CHECK(weight.grad().to_vector() == std::vector<float>{2, 2});
+}
+
+TEST_CASE("a cuDNN that lacks a part is an Error, and no reason for the plain kernels") {
+  const DeviceGuard guard("cuda:0");
+  const test::Allow slow("slow_convolution");
+  const Tensor x = ones({1, 1, 3, 7}), weight = ones({1, 1, 3, 7});
+  for (const cudnnStatus_t status :
+       {CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE, CUDNN_STATUS_NOT_SUPPORTED_RUNTIME_PREREQUISITE_MISSING,
+        CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDART, CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED}) {
+    const test::Configured broken({.cudnn_status = status});
+    CHECK_ERROR(conv2d(x, weight), "cuda:0", "cuDNN is not installed whole");
+  }
+  const std::int64_t before = stand_in::counts().convolutions;
+  CHECK(conv2d(x, weight).item() == 21);
+  CHECK(stand_in::counts().convolutions > before);
+}
+
+TEST_CASE("a dtype that cuBLAS and cuDNN lack is an Error, and is not taken for another") {
+  for (const DType dtype : {DType::int64, DType::uint8, DType::boolean})
+    CHECK_ERROR(detail::product_names(dtype), "do not compute in", detail::facts_of(dtype).name);
 }
 
 TEST_CASE("a profiler sees each op and its gradient as an NVTX range") {

@@ -4,7 +4,8 @@ descriptor_sources = files('descriptors_test.cpp', '../../ops/cuda/descriptors.c
 simulate = get_option('simulated_cuda').disable_auto_if(not have_cuda).require(
   missing == [] and have_nccl and 'nvtx_include' in toolkit, error_message: 'needs the toolkit, NCCL and NVTX').allowed()
 
-test('find_toolkit', find_program('python3'), args: ['-B', files('find_toolkit_test.py')], suite: 'cpu')
+test('find_toolkit', python, args: ['-B', files('find_toolkit_test.py')], suite: 'cpu')
+test('gpu-check', python, args: ['-B', files('gpu_check_test.py')], suite: 'scripts', timeout: 120)
 
 gpu_programs = {}
 if have_cuda or simulate
@@ -32,8 +33,13 @@ if have_cuda
   if get_option('test_gpus') != ''
     foreach name, program : gpu_programs
       test(name + '_on_gpus', program, suite: 'gpu', depends: cuda_plugin, timeout: 300,
-        env: {'SHOAL_TEST_DEVICES': get_option('test_gpus'), 'NCCL_CHECK_POINTERS': '1'})
+        env: {'SHOAL_TEST_DEVICES': get_option('test_gpus'), 'NCCL_CHECK_POINTERS': '1'}
+          + (name == 'engine' ? {'SHOAL_TEST_LARGE': '1'} : {}))
     endforeach
+    if get_option('test_gpus').contains(',')
+      test('data_parallel_on_gpus_without_nccl', test_programs['data_parallel'], suite: 'gpu', depends: cuda_plugin,
+        timeout: 300, env: {'SHOAL_TEST_DEVICES': get_option('test_gpus'), 'SHOAL_NCCL': '0'})
+    endif
     foreach name, program : replica_programs
       test(name + '_on_gpu_and_cpu', program, args: not_ddp, suite: 'gpu_and_cpu', depends: cuda_plugin, timeout: 300,
         env: mixed)
@@ -78,10 +84,12 @@ test('nccl', executable('test_nccl', 'nccl_test.cpp', dependencies: stand_in_dep
 
 # The first device is the one that op tests use. It is not always cuda:0, on which a missing cudaSetDevice would pass.
 foreach count, devices : {'1': 'cuda:0', '2': 'cuda:1,cuda:0', '4': 'cuda:3,cuda:0,cuda:1,cuda:2'}
+  on_devices = on_stand_in + {'SHOAL_SIMULATED_DEVICES': count, 'SHOAL_TEST_DEVICES': devices}
   foreach name, program : gpu_programs
-    test(name + '_on_' + count, program, kwargs: simulated,
-      env: on_stand_in + {'SHOAL_SIMULATED_DEVICES': count, 'SHOAL_TEST_DEVICES': devices})
+    test(name + '_on_' + count, program, kwargs: simulated, env: on_devices)
   endforeach
+  test('data_parallel_on_@0@_without_nccl'.format(count), test_programs['data_parallel'], kwargs: simulated,
+    env: on_devices + {'SHOAL_NCCL': '0'})
 endforeach
 foreach name, program : replica_programs
   test(name + '_mixed', program, args: not_ddp, env: on_stand_in + mixed, kwargs: simulated)

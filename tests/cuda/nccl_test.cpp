@@ -2,7 +2,9 @@
 // with those of the other communicators, in tests/parallel/comm/.
 #include <atomic>
 #include <barrier>
+#include <cstdlib>
 
+#include "parallel/bucketed/gpu_collectives.h"
 #include "parallel/comm/group.h"
 #include "tests/check.h"
 #include "tests/cuda/configured.h"
@@ -118,9 +120,73 @@ TEST_CASE("a rank that throws frees those whose GPUs wait for it, long before th
     if (group.rank() == 1) throw Error("the disk is full");
     CHECK_ERROR(x.to_vector(), "was aborted", "rank 1", "the disk is full");
   };
+  stand_in::Settings settings{.patience = 20s, .link_down = true};
+  SUBCASE("CUDA answers") {}
+  SUBCASE("CUDA calls are held up behind the transfer") { settings.queries_held = true; }
   {
-    const test::Configured down({.patience = 20s, .link_down = true});
+    const test::Configured down(settings);
     CHECK_ERROR(parallel::spawn(three, rank_main), "the disk is full");
   }
   check_devices_still_work();
+}
+
+TEST_CASE("a rank that leaves early says so before it waits for the others to close") {
+  const test::Configured impatient({.patience = 20s});
+  const auto rank_main = [](ProcessGroup& group) {
+    if (group.rank() != 1) group.all_reduce(ones({2}));
+  };
+  CHECK_ERROR(parallel::spawn(three, rank_main, {.timeout = 30s}), "rank 1 has left the group");
+  CHECK(stand_in::take_fault().empty());
+}
+
+TEST_CASE("SHOAL_NCCL=0 keeps process groups and DataParallel off NCCL") {
+  setenv("SHOAL_NCCL", "0", 1);
+  CHECK(communicator_of(three) != "NCCL");
+  CHECK(detail::gpu_collectives({"cuda:3", "cuda:0"}) == nullptr);
+  unsetenv("SHOAL_NCCL");
+}
+
+TEST_CASE("one thread broadcasts every dtype from the first GPU of a list") {
+  for (const DType dtype : {DType::float32, DType::float64, DType::int64, DType::uint8, DType::boolean}) {
+    const Tensor values = tensor({0, 1, 1, 0, 1}).to(dtype);
+    std::vector<Tensor> buffers{values.to(three[0])};
+    for (const Device device : {three[1], three[2]}) buffers.push_back(zeros({5}, {.dtype = dtype, .device = device}));
+    detail::gpu_collectives(three)->broadcast(buffers);
+    for (const Tensor& buffer : buffers) CHECK(buffer.to_vector<int>() == std::vector{0, 1, 1, 0, 1});
+  }
+}
+
+TEST_CASE("a reduce onto the first GPU runs beside the GPUs' later work, until they are joined") {
+  const auto buckets = [](double unit) {
+    std::vector<Tensor> buffers;
+    for (const Device device : three) buffers.push_back(full({2}, unit * device.index(), {.device = device}));
+    return buffers;
+  };
+  detail::GpuCollectives& nccl = *detail::gpu_collectives(three);
+  const std::vector<Tensor> first = buckets(1), second = buckets(10);
+  std::function<void()> join_first;
+  {
+    const test::Configured slow({.patience = 5s, .link_down = true});
+    join_first = nccl.reduce(first);
+    for (const Device device : three) CHECK(sum(ones({3}, {.device = device})).item() == 3);
+  }
+  const std::function<void()> join_second = nccl.reduce(second);
+  join_first();
+  CHECK(first[0].to_vector() == std::vector<float>{6, 6});
+  join_second();
+  CHECK(second[0].to_vector() == std::vector<float>{60, 60});
+  CHECK(second[2].to_vector() == std::vector<float>{30, 30});
+}
+
+TEST_CASE("a bad index on one GPU follows its gradients through a reduce") {
+  const std::vector<Device> gpus{"cuda:0", "cuda:3"};
+  const Tensor bad = index_select(ones({5}, {.device = gpus[1]}), 0, tensor({77}, {.device = gpus[1]}));
+  const std::vector<Tensor> buffers{ones({1}, {.device = gpus[0]}), bad};
+  detail::gpu_collectives(gpus)->reduce(buffers)();
+  CHECK_ERROR(buffers[0].item(), "77", "cuda:3");
+}
+
+TEST_CASE("an NCCL that cannot start is an Error that says how to go without") {
+  const test::Configured failing({.failing_call = "ncclCommInitAll"});
+  CHECK_ERROR(detail::gpu_collectives({"cuda:2", "cuda:0"}), "ncclCommInitAll failed", "SHOAL_NCCL=0");
 }

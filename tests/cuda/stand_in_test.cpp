@@ -359,6 +359,27 @@ TEST_CASE("a send and a receive in one NCCL group pass each other") {
   CHECK(ranks.gpu[1].value() == 2);
 }
 
+TEST_CASE("one thread that drives several NCCL ranks must call them all in one group") {
+  const std::array<Gpu, 2> gpu{Gpu(0), Gpu(1)};
+  const std::array devices{0, 1};
+  std::array<ncclComm_t, 2> comm{};
+  REQUIRE(ncclCommInitAll(comm.data(), 2, devices.data()) == ncclSuccess);
+  const auto spread = [&](int rank) {
+    return ncclBroadcast(gpu.at(rank).data, gpu.at(rank).data, 1, ncclFloat32, 1, comm.at(rank), gpu.at(rank).stream);
+  };
+  gpu[1].set(gpu[1].data, 7);
+  CHECK(spread(0) != ncclSuccess);
+  check_fault("outside a group");
+  for (const int ranks : {2, 1}) {
+    ncclGroupStart();
+    for (int rank = 0; rank < ranks; ++rank) spread(rank);
+    CHECK((ncclGroupEnd() == ncclSuccess) == (ranks == 2));
+    if (ranks == 2) CHECK(gpu[0].value() == 7);
+  }
+  check_fault("a rank's call is missing");
+  for (ncclComm_t each : comm) ncclCommAbort(each);
+}
+
 TEST_CASE("NCCL refuses two ranks on one GPU") {
   const TwoRanks ranks(0);
   CHECK(poll(ranks.comm[0]) == ncclInvalidUsage);

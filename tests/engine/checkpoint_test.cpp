@@ -50,6 +50,7 @@ std::size_t allocated() { return memory_stats(test::device()).allocated; }
 }  // namespace
 
 TEST_CASE("checkpoints, nested or not, change no bit of any model's gradients and statistics") {
+  const test::Deterministic repeatable;
   for (unsigned seed = 0; seed < 24; ++seed) {
     CAPTURE(seed);
     const test::Problem problem = test::random_problem(seed);

@@ -17,6 +17,7 @@ struct CUevent_st {
   stand_in::Mark mark{};
   bool asked = false;
   std::shared_ptr<Time> time{};
+  double slow_milliseconds = 0;
 };
 
 namespace {
@@ -85,6 +86,7 @@ cudaError_t stand_in::launch(dim3 grid, dim3 block, cudaStream_t stream, std::fu
   constexpr const char* name = "cudaLaunchKernelEx";
   return on_stream(name, stream, [&](Lock&, const auto& queue) {
     if (queue->device != current_device()) {
+      if (machine().settings.program_sets_device) return cudaErrorInvalidResourceHandle;
       return refuse(cudaErrorInvalidResourceHandle, name, "the stream is not of the current device");
     }
     if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > 1024 ||
@@ -295,13 +297,18 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     }
     event->mark = machine().mark(queue);
     event->asked = false;
+    event->slow_milliseconds = queue->slow_milliseconds;
     return cudaSuccess;
   });
 }
 
 // The device lags behind the host: its latest operations are never done at the first asking.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  return on_event("cudaEventQuery", event, [&](Lock&) {
+  return on_event("cudaEventQuery", event, [&](Lock& lock) {
+    const std::int64_t aborts = machine().counts.aborts;
+    machine().wait_until(
+        lock, [&] { return !machine().settings.queries_held || machine().counts.aborts > aborts; },
+        "cudaEventQuery is held up behind an NCCL kernel that nobody aborts");
     if (known_to_host(event->mark)) return cudaSuccess;
     const bool recent = event->mark.stream->queued - event->mark.queued < 16;
     if (!std::exchange(event->asked, true) && recent) return cudaErrorNotReady;
@@ -327,6 +334,8 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) 
     }
     if (!known_to_host(start->mark) || !known_to_host(end->mark)) return cudaErrorNotReady;
     *ms = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+    if (start->mark.stream == end->mark.stream)
+      *ms += static_cast<float>(end->slow_milliseconds - start->slow_milliseconds);
     return cudaSuccess;
   });
 }

@@ -86,12 +86,15 @@ struct Problem {
     return fits && y.elements() > 0 ? nullptr : "the output's shape does not follow from the input's";
   }
 
-  // Calls term({index in x, index in w, index in y}) for every product in the convolution's definition.
+  // Calls term({index in x, index in w, index in y}) for every product in the convolution's definition,
+  // starting at any element of y.
   template <class Term>
-  void each_term(Term term) const {
+  void each_term(std::int64_t start, Term term) const {
     const auto& [padding, stride, dilation, mode, type, math, groups] = convolution;
     const bool flip = mode == CUDNN_CONVOLUTION;
-    for (std::int64_t i = 0; i < y.n * y.c * y.h * y.w; ++i) {
+    const auto count = static_cast<std::int64_t>(y.elements());
+    for (std::int64_t step = 0; step < count; ++step) {
+      const std::int64_t i = (start + step) % count;
       const std::int64_t q = i % y.w, p = i / y.w % y.h, k = i / (y.w * y.h) % y.c, n = i / (y.w * y.h * y.c);
       const std::int64_t first_channel = k / (w.n / groups) * w.c;
       for (std::int64_t tap = 0; tap < w.h * w.w; ++tap) {
@@ -108,12 +111,12 @@ struct Problem {
 };
 
 template <Pass pass, class T>
-std::function<void()> loop(const Problem& problem, std::array<const void*, 3> data, const void* alpha,
-                           const void* beta) {
+std::function<void()> loop(const Problem& problem, std::array<const void*, 3> data, const void* alpha, const void* beta,
+                           std::int64_t start) {
   return [=, alpha = *static_cast<const T*>(alpha), beta = *static_cast<const T*>(beta)] {
     const bool tf32 = sizeof(T) == 4 && problem.convolution.math != CUDNN_FMA_MATH;
     std::vector<double> sums(std::array{problem.x, problem.w, problem.y}[pass].elements());
-    problem.each_term([&](const std::array<std::int64_t, 3>& at) {
+    problem.each_term(start, [&](const std::array<std::int64_t, 3>& at) {
       const auto load = [&](int which) -> double {
         const T value = static_cast<const T*>(data[which])[at[which]];
         return tf32 ? stand_in::to_tf32(static_cast<float>(value)) : value;
@@ -132,6 +135,7 @@ cudnnStatus_t convolve(cudnnHandle_t handle, const Problem& problem, std::array<
   const std::lock_guard lock(machine().mutex);
   const auto invalid = [](const char* why) { return refuse(CUDNN_STATUS_BAD_PARAM, "cudnnConvolution", why); };
   if (const char* why = problem.objection(handle)) return invalid(why);
+  if (machine().settings.cudnn_status != 0) return static_cast<cudnnStatus_t>(machine().settings.cudnn_status);
   const Algorithm* algorithm = usable(number);
   if (algorithm == nullptr) return CUDNN_STATUS_NOT_SUPPORTED;
   const auto owns = [&](const void* first, std::size_t bytes) { return machine().owns(handle->device, first, bytes); };
@@ -140,9 +144,12 @@ cudnnStatus_t convolve(cudnnHandle_t handle, const Problem& problem, std::array<
   if (!owns(data[0], problem.x.bytes()) || !owns(data[1], problem.w.bytes()) || !owns(data[2], problem.y.bytes())) {
     return invalid("a tensor is not inside memory of the handle's device");
   }
-  if (number == 0 && pass != forward) ++machine().counts.unrepeatable_convolutions;
+  ++machine().counts.convolutions;
+  // As atomic additions would, it adds in another order each time.
+  const std::int64_t start = number == 0 && pass != forward ? ++machine().counts.unrepeatable_convolutions : 0;
+  if (number == machine().settings.slow_algorithm) machine().stream(handle->stream)->slow_milliseconds += 1e6;
   const auto compute =
-      (problem.x.type == CUDNN_DATA_FLOAT ? loop<pass, float> : loop<pass, double>)(problem, data, alpha, beta);
+      (problem.x.type == CUDNN_DATA_FLOAT ? loop<pass, float> : loop<pass, double>)(problem, data, alpha, beta, start);
   machine().enqueue(*machine().stream(handle->stream), {.name = "cudnnConvolution", .run = [=] {
                                                           std::memset(workspace, 0xFF, algorithm->workspace);
                                                           compute();

@@ -226,12 +226,18 @@ void Machine::close_blocks(const Stream& stream, const Operation& operation) {
 
 void Machine::wait(std::unique_lock<std::mutex>& lock, const Mark& mark) {
   ++counts.host_waits;
-  const bool reached = progress_.wait_for(lock, settings.patience, [&] {
+  const auto reached = [&] {
     drain();
-    return mark.reached() || !fault.empty();
-  });
-  if (!reached) report("deadlock: the host waits for an NCCL call that another rank never matches");
+    return mark.reached();
+  };
+  wait_until(lock, reached, "the host waits for an NCCL call that another rank never matches");
   join(host, mark.clock);
+}
+
+void Machine::wait_until(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done,
+                         const std::string& what) {
+  if (!progress_.wait_for(lock, settings.patience, [&] { return done() || !fault.empty(); }))
+    report("deadlock: " + what);
 }
 
 std::string take_fault() {

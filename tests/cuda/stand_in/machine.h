@@ -37,6 +37,7 @@ struct Stream {
   std::deque<Operation> queue{};
   std::uint64_t queued = 0;
   std::uint64_t finished = 0;
+  double slow_milliseconds = 0;  // that slow algorithms have added, between two events of this stream only
 };
 
 // The work that a stream had been given at some moment. The default is nothing.
@@ -98,6 +99,8 @@ class Machine {
   Mark mark(const std::shared_ptr<Stream>& stream) const;
   void drain();  // runs whatever can run, and tells the host nothing
   void wait(std::unique_lock<std::mutex>& lock, const Mark& mark);
+  // Reports a deadlock if `done` stays false.
+  void wait_until(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done, const std::string& what);
   void wake() { progress_.notify_all(); }
 
  private:

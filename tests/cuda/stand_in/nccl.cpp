@@ -1,4 +1,4 @@
-// NCCL on the simulated machine, between the threads of one process and in non-blocking mode only.
+// NCCL on the simulated machine, within one process: non-blocking between threads, or blocking with one thread for all.
 //
 // A call is two operations on its stream: one hands in the rank's data, and one holds the stream until the peers have
 // handed in theirs. So a call that nobody matches hangs as the real one does, and no rank's clock orders another's.
@@ -34,6 +34,8 @@ struct Meeting {
 
 struct Clique {
   int size = 0;
+  bool one_thread = false;  // from ncclCommInitAll
+  int closed = 0;           // ranks that have finalized or aborted
   std::multiset<int> devices{};
   std::map<std::tuple<int, int, std::uint64_t>, std::shared_ptr<Meeting>> meetings{};
 };
@@ -50,6 +52,7 @@ struct ncclComm {
   int rank = 0;
   int device = 0;
   bool busy = true;  // a call has returned ncclInProgress, and no poll has seen it end
+  bool closed = false;
   std::vector<Call> unqueued{};
   std::map<std::pair<int, int>, std::uint64_t> calls{};  // by sender and receiver; -1, -1 for collectives
   std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
@@ -103,6 +106,7 @@ struct Request {
 
 const char* objection(const Request& request, const ncclComm& comm, const stand_in::Stream* stream) {
   if (comm.busy) return "the communicator's last call is still in progress";
+  if (comm.clique->one_thread && group_depth == 0) return "deadlock: one thread drives several ranks outside a group";
   if (stream == nullptr || stream->device != comm.device) return "the stream is not of the communicator's device";
   if (request.root < 0 || request.root >= comm.clique->size) return "no such rank";
   if (!std::set{ncclUint8, ncclInt64, ncclFloat32, ncclFloat64}.contains(request.type) ||
@@ -170,6 +174,17 @@ ncclResult_t submit(ncclComm_t comm, cudaStream_t handle, const Request& request
   return ncclInProgress;
 }
 
+void enqueue_calls(ncclComm& comm) {
+  for (const Call& call : comm.unqueued) machine().enqueue(*call.stream, call.give);
+  for (const Call& call : comm.unqueued) machine().enqueue(*call.stream, call.take);
+  comm.unqueued.clear();
+}
+
+void close(ncclComm& comm) {
+  if (!std::exchange(comm.closed, true)) ++comm.clique->closed;
+  machine().wake();
+}
+
 void copy_out(const Bytes& bytes, void* out) { std::ranges::copy(bytes, static_cast<char*>(out)); }
 
 }  // namespace
@@ -201,6 +216,19 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
   return ncclInProgress;
 }
 
+ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int* devlist) {
+  const std::lock_guard lock(machine().mutex);
+  if (machine().settings.failing_call == "ncclCommInitAll") {
+    machine().settings.failing_call.clear();
+    return ncclSystemError;
+  }
+  const auto clique = std::make_shared<Clique>(Clique{.size = ndev, .one_thread = true});
+  clique->devices.insert(devlist, devlist + ndev);
+  if (std::ranges::adjacent_find(clique->devices) != clique->devices.end()) return ncclInvalidUsage;
+  for (int rank = 0; rank < ndev; ++rank) comm[rank] = new ncclComm{clique, rank, devlist[rank], false};
+  return ncclSuccess;
+}
+
 // A call reaches its stream only here, as late as the real library allows.
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   const std::lock_guard lock(machine().mutex);
@@ -210,11 +238,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   } else if (std::ranges::adjacent_find(devices) != devices.end()) {
     *asyncError = ncclInvalidUsage;  // two ranks on one GPU
   } else {
-    if (std::exchange(comm->busy, false)) {
-      for (const Call& call : comm->unqueued) machine().enqueue(*call.stream, call.give);
-      for (const Call& call : comm->unqueued) machine().enqueue(*call.stream, call.take);
-      comm->unqueued.clear();
-    }
+    if (std::exchange(comm->busy, false)) enqueue_calls(*comm);
     *asyncError = machine().settings.peer_lost ? ncclRemoteError : ncclSuccess;
   }
   return ncclSuccess;
@@ -223,12 +247,17 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   const std::lock_guard lock(machine().mutex);
   comm->busy = true;
+  close(*comm);
   return ncclInProgress;
 }
 
+// As between the processes of one host, it waits until every rank has closed its connections.
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  const std::lock_guard lock(machine().mutex);
+  std::unique_lock lock(machine().mutex);
   const std::unique_ptr<ncclComm> owned(comm);
+  close(*comm);
+  machine().wait_until(
+      lock, [&] { return comm->clique->closed == comm->clique->size; }, "ncclCommDestroy waits for another rank");
   machine().drain();
   if (!comm->busy && *comm->unfinished == 0) return ncclSuccess;
   *comm->aborted = true;
@@ -241,7 +270,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   *comm->aborted = true;
   ++machine().counts.aborts;
   machine().half_launched = 0;
-  machine().wake();
+  close(*comm);
   return ncclSuccess;
 }
 
@@ -254,8 +283,16 @@ ncclResult_t ncclGroupEnd() {
   const std::lock_guard lock(machine().mutex);
   if (group_depth == 0) return refuse(ncclInvalidUsage, "ncclGroupEnd", "no group is open");
   if (--group_depth > 0 || grouped.empty()) return ncclSuccess;
-  for (ncclComm_t comm : std::exchange(grouped, {})) comm->busy = true;
-  return ncclInProgress;
+  const std::set<ncclComm_t> comms = std::exchange(grouped, {});
+  const Clique& clique = *(*comms.begin())->clique;
+  if (!clique.one_thread) {
+    for (ncclComm_t comm : comms) comm->busy = true;
+    return ncclInProgress;
+  }
+  if (!clique.meetings.empty()) return refuse(ncclInvalidUsage, "ncclGroupEnd", "deadlock: a rank's call is missing");
+  ++machine().counts.grouped_by_one_thread;
+  for (ncclComm_t comm : comms) enqueue_calls(*comm);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,

@@ -31,8 +31,10 @@ struct Counts {
   std::int64_t direct_peer_copies = 0;  // these two once they have run
   std::int64_t staged_peer_copies = 0;
   std::int64_t algorithm_searches = 0;
+  std::int64_t convolutions = 0;
   std::int64_t unrepeatable_convolutions = 0;
   std::int64_t collectives = 0;
+  std::int64_t grouped_by_one_thread = 0;  // collectives, each counted once for all its GPUs
   std::int64_t aborts = 0;
 };
 Counts counts();
@@ -50,8 +52,12 @@ struct Settings {
   bool peer_lost = false;                        // collectives never finish, and NCCL reports a remote error
   std::chrono::milliseconds late_launch{0};      // by how much the last rank's NCCL calls are delayed
   bool no_algorithm = false;                     // cuDNN supports no convolution
+  int cudnn_status = 0;                          // if not 0, what every convolution returns
+  int slow_algorithm = 1;                        // of cuDNN's 0 and 1, the one that events time as the slower
+  bool queries_held = false;                     // cudaEventQuery does not return until NCCL is aborted
+  bool program_sets_device = false;              // so a launch on another device's stream fails, but is no fault
   cudaStream_t stalled = nullptr;                // runs nothing
-  std::string failing_call{};                    // the next call of this runtime function fails
+  std::string failing_call{};                    // the next call of this runtime function, or of ncclCommInitAll, fails
 };
 void configure(const Settings& settings);
 
