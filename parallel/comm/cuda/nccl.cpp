@@ -255,7 +255,7 @@ class Nccl final : public Communicator {
     std::unique_lock lock(mutex_);
     while (watching()) {
       changed_.wait_for(lock, stopping_ ? 1ms : 20ms);
-      while (!in_flight_.empty()) {
+      while (comm_ && !in_flight_.empty()) {
         const CudaEvent& first = *in_flight_.front();
         lock.unlock();
         const bool ended = first.reached();

@@ -305,9 +305,8 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 // The device lags behind the host: its latest operations are never done at the first asking.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   return on_event("cudaEventQuery", event, [&](Lock& lock) {
-    const std::int64_t aborts = machine().counts.aborts;
     machine().wait_until(
-        lock, [&] { return !machine().settings.queries_held || machine().counts.aborts > aborts; },
+        lock, [&] { return !machine().settings.queries_held; },
         "cudaEventQuery is held up behind an NCCL kernel that nobody aborts");
     if (known_to_host(event->mark)) return cudaSuccess;
     const bool recent = event->mark.stream->queued - event->mark.queued < 16;

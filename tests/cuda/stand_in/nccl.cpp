@@ -269,6 +269,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const std::unique_ptr<ncclComm> owned(comm);
   *comm->aborted = true;
   ++machine().counts.aborts;
+  machine().settings.queries_held = false;
   machine().half_launched = 0;
   close(*comm);
   return ncclSuccess;
