@@ -24,6 +24,12 @@ void transfer(const Tensor& to, const Tensor& from) {
 
 }  // namespace
 
+std::function<std::string()> Backend::download_later(const Tensor& from) {
+  std::string bytes(byte_size(from), '\0');
+  if (!bytes.empty()) download(bytes.data(), from);
+  return [bytes = std::move(bytes)] { return bytes; };
+}
+
 void between_devices(Device to, Device from, std::size_t bytes, FunctionRef<void()> move) {
   const Span span({Activity::copy, "copy", from, to, bytes});
   backend(from).on_host() && backend(to).on_host() ? over_link(bytes, move) : move();
