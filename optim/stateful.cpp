@@ -100,13 +100,14 @@ std::vector<Operands> prepare(const std::vector<Tensor>& parameters, std::vector
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const Tensor &parameter = parameters[i], grad = parameter.grad();
     if (!grad.defined()) continue;
-    const Shape layout = dense_strides(parameter);
+    Tensor dense = is_dense(parameter) ? parameter : copy_of(parameter);
+    const Shape& layout = strides(dense);
     while (states[i].buffers.size() < buffers) states[i].buffers.push_back(zeros_like(parameter));
     for (Tensor& buffer : states[i].buffers) {
       if (buffer.device() != parameter.device() || buffer.dtype() != parameter.dtype() || !has_strides(buffer, layout))
         buffer = beside(parameter, buffer);
     }
-    all.push_back({parameter, states[i], with_strides(parameter, layout), with_strides(grad, layout)});
+    all.push_back({parameter, states[i], std::move(dense), with_strides(grad, layout)});
   }
   return all;
 } catch (const OutOfMemory&) {

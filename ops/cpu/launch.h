@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "engine/cpu/map.h"
 
@@ -97,10 +98,10 @@ struct Row {
 
 // f(row, Row) for every row below `count`, in any order. A row has about `length` elements.
 template <class F>
-void rows(Device /*device*/, std::int64_t count, std::int64_t length, F f) {
+void rows(Device /*device*/, std::int64_t count, std::int64_t length, const F& f) {
   parallel_for(count, 2 * length + 8, [&](std::int64_t begin, std::int64_t end) {
     vectorized([&] {
-      const F local = f;
+      const std::conditional_t<(sizeof(F) < 1024), F, const F&> local = f;  // a table is read where it lies
       for (std::int64_t row = begin; row < end; ++row) local(row, Row{});
     });
   });

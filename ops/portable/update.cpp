@@ -22,9 +22,12 @@ struct Table {
   // A GPU kernel's arguments may take 4 KiB.
   static constexpr int capacity = (4000 - sizeof(Body)) / (N * sizeof(T*) + sizeof(int64_t) + sizeof(int));
 
+  // Clearing the arrays would take as long as a small model's whole update.
+  explicit Table(Body each) : body(each) {}
+
   Body body;
-  int64_t earlier_chunks;  // in the list's earlier launches
-  int size;
+  int64_t earlier_chunks = 0;  // in the list's earlier launches
+  int size = 0;
   int first_row[capacity];
   int64_t numel[capacity];
   T* data[capacity][N];
@@ -46,7 +49,7 @@ struct Table {
 // One launch for each full table.
 template <class T, int N, class Body>
 void for_each_chunk(const TensorList& list, Body body) {
-  Table<T, N, Body> table{body, 0, 0, {}, {}, {}};
+  Table<T, N, Body> table(body);
   for (auto entry = list.entries.begin(); entry != list.entries.end();) {
     int64_t rows = 0, numel = 0;
     for (table.size = 0; table.size < table.capacity && entry != list.entries.end(); ++table.size, ++entry) {
