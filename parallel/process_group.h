@@ -44,6 +44,8 @@ class ProcessGroup {
   // In place; every rank gets the same bits.
   void all_reduce(Tensor tensor, ReduceOp op = ReduceOp::sum) const;
   Work all_reduce_async(Tensor tensor, ReduceOp op = ReduceOp::sum) const;
+  // The sum over the ranks, as a new tensor. Differentiable: its gradient is the sum of the ranks' gradients.
+  Tensor all_sum(const Tensor& tensor) const;
   // In place; takes parameters too.
   void broadcast(Tensor tensor, int root = 0) const;
   // Joins the ranks' tensors along dimension 0, whose size may differ. Differentiable.
@@ -58,6 +60,10 @@ class ProcessGroup {
   Tensor send_recv(const Tensor& tensor, int to, int from) const;
   // Returns when every rank has called it.
   void barrier() const;
+
+  // A collective. Gives the group of the ranks that pass the same color, numbered by key and then by their rank here.
+  // Its Errors name ranks as the launcher does, by their numbers in the whole job.
+  ProcessGroup split(int color, int key = 0) const;
 
  private:
   friend struct detail::GroupAccess;
@@ -77,5 +83,20 @@ ProcessGroup init_process_group(GroupOptions options = {});
 
 // One rank per thread, in this process. Returns when all have, or throws the first failure.
 void spawn(const std::vector<Device>& devices, std::function<void(ProcessGroup&)> rank_main, GroupOptions options = {});
+
+// While one lives, SIGTERM and Ctrl-C do not end the process, but ask it to stop. A second Ctrl-C ends it at once.
+class Interruption {
+ public:
+  [[nodiscard]] explicit Interruption(std::optional<ProcessGroup> group = {});
+  Interruption(const Interruption&) = delete;
+  Interruption& operator=(const Interruption&) = delete;
+  ~Interruption();
+
+  // Whether either signal has come. With a group it is a collective, and true on all ranks if any has had one.
+  bool requested() const;
+
+ private:
+  std::optional<ProcessGroup> group_;
+};
 
 }  // namespace shoal::parallel

@@ -2,6 +2,7 @@
 // on the call, move the payload, and attach the gradient.
 #include "parallel/process_group.h"
 
+#include <algorithm>
 #include <array>
 
 #include "engine/autograd/graph.h"
@@ -69,8 +70,8 @@ class AllReduce {
  public:
   AllReduce(Group& group, const Tensor& tensor, ReduceOp op) : group_(&group), op_(op) {
     require(!should_record({&tensor, 1}),
-            "all_reduce: the tensor {} requires a gradient, and all_reduce works in place and records none. Reduce a "
-            "detach().clone() of it, or use the differentiable all_gather or reduce_scatter.",
+            "all_reduce: the tensor {} requires a gradient, and all_reduce works in place and records none. Use "
+            "all_sum, which is differentiable, or reduce a detach().clone() of it.",
             tensor.shape());
     require_writable("all_reduce", tensor);
     require(op != ReduceOp::mean || is_floating(tensor.dtype()),
@@ -97,6 +98,23 @@ class AllReduce {
   ReduceOp op_;
   Tensor tensor_, stage_;
 };
+
+// Whether any rank's note says that it records a gradient.
+bool any_records(const std::vector<std::string>& notes) { return std::ranges::count(notes, pack(true)) != 0; }
+
+// The sum is its own gradient. Also gives whether any rank records one.
+std::pair<Tensor, bool> sum_all(Group& group, const char* operation, const Tensor& term) {
+  const Tensor stage = row_major_copy(term, reduced_as(term.dtype()), group.device());
+  const std::string note = pack(should_record({&term, 1}));
+  bool any_tracked = false;
+  group.run(operation, [&]() -> Pending {
+    const Span span({Activity::collective, "all_reduce", group.device(), {}, byte_size(stage)});
+    any_tracked = any_records(group.agree(fmt::format("{} of {} {}", operation, term.dtype(), term.shape()), note));
+    if (group.size() == 1 || stage.numel() == 0) return {};
+    return group.communicator().all_reduce(flat_view(stage), reduced_by(term.dtype(), ReduceOp::sum));
+  });
+  return {staged(stage, term.dtype(), term.device()), any_tracked};
+}
 
 // These two are each other's gradient. `rows` says which rows of the whole belong to which rank.
 using RowBounds = std::vector<std::int64_t>;
@@ -142,10 +160,7 @@ std::pair<Tensor, bool> sum_rows(Group& group, const char* operation, const Tens
   bool any_tracked = false;
   group.run(operation, [&]() -> Pending {
     const Span span({Activity::collective, "reduce_scatter", group.device(), {}, byte_size(stage)});
-    for (const std::string& other :
-         group.agree(fmt::format("{} of {} {}", operation, whole.dtype(), whole.shape()), note)) {
-      any_tracked = Unpacker(other).read<bool>() || any_tracked;
-    }
+    any_tracked = any_records(group.agree(fmt::format("{} of {} {}", operation, whole.dtype(), whole.shape()), note));
     if (group.size() == 1 || stage.numel() == 0) return {};
     return group.communicator().reduce_scatter(flat_view(stage), bounds, reduced_by(whole.dtype(), ReduceOp::sum));
   });
@@ -182,7 +197,9 @@ Tensor all_gather(const SharedGroup& group, const Tensor& part, std::string_view
                 });
 }
 
-bool is_collective(const Node& node) { return node.name == "all_gather" || node.name == "reduce_scatter"; }
+bool is_collective(const Node& node) {
+  return node.name == "all_gather" || node.name == "reduce_scatter" || node.name == "all_sum";
+}
 
 class AsyncCall {
  public:
@@ -238,6 +255,13 @@ Work ProcessGroup::all_reduce_async(Tensor tensor, ReduceOp op) const {
   return work;
 }
 
+Tensor ProcessGroup::all_sum(const Tensor& tensor) const {
+  const auto [total, any_tracked] = sum_all(*group_, "all_sum", tensor);
+  return record("all_sum", total, {joining_backward(tensor, any_tracked)}, [group = group_](const Tensor& grad) {
+    return Gradients{sum_all(*group, "all_sum's gradient", grad).first};
+  });
+}
+
 void ProcessGroup::broadcast(Tensor tensor, int root) const {
   require_rank("broadcast", "root", root, *group_);
   if (rank() != root) require_writable("broadcast", tensor);
@@ -290,5 +314,7 @@ void ProcessGroup::barrier() const {
   const Span span({Activity::collective, "barrier", device()});
   group_->exchange("barrier", "barrier");
 }
+
+ProcessGroup ProcessGroup::split(int color, int key) const { return ProcessGroup(group_->split(color, key)); }
 
 }  // namespace shoal::parallel

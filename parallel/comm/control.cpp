@@ -1,42 +1,89 @@
-// Waiting for messages, noticing that a rank has gone, and finding the rank at fault after a time-out.
+// Messages within one group, the exchange among all its ranks, and finding the rank at fault after a time-out.
 #include "parallel/comm/control.h"
 
 #include <algorithm>
-#include <thread>
+#include <cstdio>
 
 #include "parallel/comm/wire.h"
 
 namespace shoal::detail {
 namespace {
 
-using namespace std::chrono_literals;
 using Type = Message::Type;
-
-// How long news from a working rank may take.
-constexpr auto grace = 1000ms;
-// Ranks that are in step meet sooner than a sleeping thread wakes.
-constexpr auto spin_time = 100us;
+using Member = Mailbox::Member;
+using Answer = Mailbox::Answer;
+using State = Answer::State;
 
 // Between threads, posting is a call to the receiver's deliver().
-class ThreadControl : public Control {
+class ThreadMailbox : public Mailbox {
  public:
-  using Ends = std::vector<std::unique_ptr<ThreadControl>>;
-  ThreadControl(int rank, int size, std::chrono::milliseconds timeout, const Ends& ends)
-      : Control(rank, size, timeout), ends_(&ends) {}
-  void post(int to, Message message) override { (*ends_)[to]->deliver(rank(), std::move(message)); }
+  using All = std::vector<std::unique_ptr<ThreadMailbox>>;
+  ThreadMailbox(int rank, int size, std::chrono::milliseconds timeout, const All& all)
+      : Mailbox(rank, size, timeout), all_(&all) {}
+  void post(int to, Message message) override { (*all_)[to]->deliver(rank(), std::move(message)); }
 
  private:
-  const Ends* ends_;
+  const All* all_;
 };
+
+std::vector<Member> whole_job(int size) {
+  std::vector<Member> members(size);
+  for (int rank = 0; rank < size; ++rank) members[rank] = {rank, 0};
+  return members;
+}
+
+// The bytes that a rank has so far in an exchange, by rank.
+using Collected = std::vector<std::optional<std::string>>;
+
+// Ranks mostly say the same, so a repeat is sent as a flag.
+std::string pack_collected(const Collected& collected) {
+  std::string bytes;
+  const std::string* previous = nullptr;
+  for (int rank = 0; rank < std::ssize(collected); ++rank) {
+    const std::optional<std::string>& entry = collected[rank];
+    if (!entry) continue;
+    const bool repeat = previous != nullptr && *previous == *entry;
+    bytes += repeat ? pack(rank, true) : pack(rank, false, *entry);
+    previous = &*entry;
+  }
+  return bytes;
+}
+
+void unpack_into(Collected& collected, std::string_view bytes) {
+  std::string_view entry;
+  for (Unpacker fields(bytes); !fields.rest().empty();) {
+    const int rank = fields.read<int>();
+    if (!fields.read<bool>()) entry = fields.string(bytes.size());
+    require(fields.complete() && rank >= 0 && rank < std::ssize(collected), "a control message is malformed");
+    collected[rank] = entry;
+  }
+}
+
+std::vector<int> ranks_where(const std::vector<Answer>& answers, FunctionRef<bool(const Answer&)> test) {
+  std::vector<int> ranks;
+  for (const Answer& answer : answers) {
+    if (test(answer)) ranks.push_back(answer.rank);
+  }
+  return ranks;
+}
+
+std::string list_operations(const std::vector<Answer>& answers, State state) {
+  std::vector<std::string> operations;
+  for (const Answer& answer : answers) {
+    if (answer.state == state) operations.push_back(fmt::format("rank {} is in {}", answer.rank, answer.operation));
+  }
+  return listed(operations, ", ");
+}
 
 }  // namespace
 
 std::vector<std::shared_ptr<Control>> thread_controls(int size, std::chrono::milliseconds timeout) {
-  const auto ends = std::make_shared<ThreadControl::Ends>();
+  const auto all = std::make_shared<ThreadMailbox::All>();
   std::vector<std::shared_ptr<Control>> controls;
   for (int rank = 0; rank < size; ++rank) {
-    ends->push_back(std::make_unique<ThreadControl>(rank, size, timeout, *ends));
-    controls.emplace_back(ends, ends->back().get());  // each handle keeps all the ends alive
+    all->push_back(std::make_unique<ThreadMailbox>(rank, size, timeout, *all));
+    // Each handle keeps all the mailboxes alive.
+    controls.push_back(std::make_shared<Control>(std::shared_ptr<Mailbox>(all, all->back().get())));
   }
   return controls;
 }
@@ -45,222 +92,168 @@ std::string name_ranks(std::span<const int> ranks) {
   return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", listed(ranks, ", "));
 }
 
-Control::Control(int rank, int size, std::chrono::milliseconds timeout) : rank_(rank), timeout_(timeout), peers_(size) {
-  for (int peer = 0; peer < size; ++peer) {
-    if (peer != rank) others_.push_back(peer);
-  }
-}
+Control::Control(const std::shared_ptr<Mailbox>& mailbox) : Control(mailbox, whole_job(mailbox->size())) {}
 
-void Control::deliver(int from, Message message) {
-  if (message.type == Type::probe) {
-    const char* activity = activity_;
-    post(from, {Type::answer, activity != nullptr ? activity : ""});
-    return;
-  }
-  {
-    const std::lock_guard lock(mutex_);
-    if (message.type == Type::answer) {
-      peers_[from].answer = message.bytes;
-    } else if (message.type == Type::goodbye) {
-      const char* advice = "Every rank must make the same calls, and run the same number of steps.";
-      mark_gone(from, {fmt::format("rank {} has left the group. {}", from, advice), from}, true);
-    } else if (message.type == Type::failure) {
-      Unpacker fields(message.bytes);
-      const int culprit = fields.read<int>();
-      mark_gone(from, {std::string(fields.rest()), culprit}, false);
-    } else if (!failure_) {
-      message.from = from;
-      peers_[from].inbox.push_back(std::move(message));
+Control::Control(std::shared_ptr<Mailbox> mailbox, std::vector<Member> members)
+    : mailbox_(std::move(mailbox)), members_(std::move(members)) {
+  for (int rank = 0; rank < size(); ++rank) {
+    if (root_rank(rank) == mailbox_->rank()) {
+      rank_ = rank;
+    } else {
+      others_.push_back(rank);
     }
   }
-  announce();
 }
 
-void Control::lose(int peer) {
-  {
-    const std::lock_guard lock(mutex_);
-    mark_gone(peer, {fmt::format("rank {} is lost: its process has died or been killed. See its output.", peer), peer},
-              false);
+Control::~Control() { mailbox_->close_inbox(inbox()); }
+
+std::vector<int> Control::root_ranks() const {
+  std::vector<int> ranks(members_.size());
+  std::ranges::transform(members_, ranks.begin(), &Member::rank);
+  return ranks;
+}
+
+void Control::post(int to, Message message) {
+  message.from = rank_;
+  message.inbox = members_[to].inbox;
+  mailbox_->post(root_rank(to), std::move(message));
+}
+
+Message Control::receive(std::span<const int> from, const Filter& wanted, const Filter& unexpected) {
+  std::vector<int> awaited;
+  for (const int peer : from) awaited.push_back(root_rank(peer));
+  const auto ends_wait = [&](const Message& any) {
+    const bool is_awaited = std::ranges::count(from, any.from) != 0;
+    return (is_awaited && (any.type == Type::goodbye || wanted(any))) || (unexpected && unexpected(any));
+  };
+  const std::chrono::milliseconds quietly = std::min<std::chrono::milliseconds>(timeout(), long_wait);
+  std::optional<Message> message = mailbox_->receive(inbox(), awaited, ends_wait, quietly);
+  if (!message && quietly < timeout()) {
+    report_long_wait();
+    message = mailbox_->receive(inbox(), awaited, ends_wait, timeout() - quietly);
   }
-  announce();
-}
-
-void Control::mark_gone(int peer, Fault fault, bool orderly) {
-  if (peers_[peer].gone) return;
-  if (!orderly && !peer_fault_) {
-    peer_fault_ = fault;
-    peer_fault_at_ = after(grace);
-  }
-  peers_[peer].gone = std::move(fault);
-}
-
-// Called without the lock, so that the thread that it wakes does not run into it.
-void Control::announce() {
-  ++news_;
-  changed_.notify_all();
-}
-
-bool Control::spin(std::uint64_t seen) const {
-  const Deadline limit = std::chrono::steady_clock::now() + spin_time;
-  for (int turn = 0; news_ == seen; ++turn) {
-    if (turn < 1000) continue;
-    if (passed(limit)) return false;
-    std::this_thread::yield();  // there may be more ranks than cores
-  }
-  return true;
-}
-
-// A peer's end matters at once to whoever waits for that peer, and passes from rank to rank with its first
-// cause. The others may still finish the collective that the peer had finished.
-std::optional<Control::Fault> Control::obstacle(std::span<const int> awaited) const {
-  if (failure_) return failure_;
-  for (const int peer : awaited) {
-    if (peers_[peer].gone) return peer_fault_ ? peer_fault_ : peers_[peer].gone;
-  }
-  if (peer_fault_ && passed(peer_fault_at_)) return peer_fault_;
-  return {};
-}
-
-Message Control::receive(std::span<const int> from, const std::function<bool(const Message&)>& wanted) {
-  std::optional<Deadline> deadline;
-  for (bool sleepy = false;;) {
-    std::unique_lock lock(mutex_);
-    const std::uint64_t seen = news_;
-    for (const int peer : from) {
-      std::vector<Message>& inbox = peers_[peer].inbox;
-      const auto found = std::find_if(inbox.begin(), inbox.end(), std::cref(wanted));
-      if (found == inbox.end()) continue;
-      Message message = std::move(*found);
-      inbox.erase(found);
-      return message;
-    }
-    if (const std::optional<Fault> fault = obstacle(from)) {
-      lock.unlock();
-      throw give_up(fault->reason, fault->culprit);
-    }
-    if (!sleepy) {
-      lock.unlock();
-      sleepy = !spin(seen);
-      continue;
-    }
-    if (!deadline) deadline = after(timeout_);
-    if (passed(*deadline)) {
-      awaited_.assign(from.begin(), from.end());
-      lock.unlock();
-      throw time_out();
-    }
-    changed_.wait_until(lock, std::min(*deadline, peer_fault_at_));
-  }
+  if (!message) throw time_out(awaited);
+  if (message->type == Type::goodbye) throw give_up(message->bytes, message->from);
+  if (unexpected && unexpected(*message)) throw Unexpected(std::move(*message));
+  return std::move(*message);
 }
 
 Message Control::receive(int from, Type type) {
   return receive({&from, 1}, [type](const Message& message) { return message.type == type; });
 }
 
-std::vector<std::string> Control::exchange(std::string bytes, Type type) {
-  for (const int peer : others_) post(peer, {type, bytes});
-  std::vector<std::string> all(peers_.size());
-  all[rank_] = std::move(bytes);
-  for (std::vector<int> missing = others_; !missing.empty();) {
-    Message message = receive(missing, [type](const Message& candidate) { return candidate.type == type; });
-    all[message.from] = std::move(message.bytes);
-    std::erase(missing, message.from);
-  }
+// The ranks form four trees, in which each has up to four children. The bytes go up to ranks 0 to 3, which swap what
+// they have, and the whole comes down again. So up to four ranks need one hop, and 84 need five.
+std::vector<std::string> Control::exchange(std::string bytes, Type type, const Filter& unexpected) {
+  constexpr int width = 4;
+  Collected collected(members_.size());
+  collected[rank_] = std::move(bytes);
+  const auto send_to = [&](const std::vector<int>& ranks) {
+    if (ranks.empty()) return;
+    const std::string packed = pack_collected(collected);
+    for (const int peer : ranks) post(peer, {type, packed});
+  };
+  const auto collect_from = [&](std::vector<int> missing) {
+    while (!missing.empty()) {
+      const Message message = receive(
+          missing, [type](const Message& any) { return any.type == type; }, unexpected);
+      unpack_into(collected, message.bytes);
+      std::erase(missing, message.from);
+    }
+  };
+  const auto siblings_from = [&](int first) {
+    std::vector<int> ranks;
+    for (int peer = first; peer < std::min(first + width, size()); ++peer) {
+      if (peer != rank_) ranks.push_back(peer);
+    }
+    return ranks;
+  };
+  const std::vector<int> children = siblings_from(width * (rank_ + 1));
+  const std::vector<int> above = rank_ < width ? siblings_from(0) : std::vector{rank_ / width - 1};
+  collect_from(children);
+  send_to(above);
+  collect_from(above);
+  send_to(children);
+
+  std::vector<std::string> all;
+  all.reserve(collected.size());
+  for (std::optional<std::string>& entry : collected) all.push_back(std::move(entry).value_or(""));
   return all;
 }
 
-std::optional<std::string> Control::fault() {
-  const std::lock_guard lock(mutex_);
-  if (left_) return {};  // aborting now could drop data that a peer has yet to read
-  if (const std::optional<Fault> fault = obstacle({})) return fault->reason;
-  return {};
+std::shared_ptr<Control> Control::split(int color, int key) {
+  const std::vector<std::string> all = exchange(pack(color, key, mailbox_->open_inbox()));
+  std::multimap<int, Member> by_key;  // keeps equal keys in the order given
+  for (int rank = 0; rank < size(); ++rank) {
+    Unpacker fields(all[rank]);
+    if (fields.read<int>() != color) continue;
+    const int its_key = fields.read<int>();
+    by_key.emplace(its_key, Member{root_rank(rank), fields.read<int>()});
+  }
+  std::vector<Member> members;
+  members.reserve(by_key.size());
+  for (const auto& entry : by_key) members.push_back(entry.second);
+  return std::make_shared<Control>(mailbox_, std::move(members));
 }
 
 GroupFailure Control::give_up(const std::string& reason, int culprit) {
-  {
-    const std::lock_guard lock(mutex_);
-    if (failure_) return GroupFailure(failure_->reason);
-    failure_ = {reason, culprit};
-  }
-  announce();
-  on_failure(culprit);
-  for (const int peer : others_) post(peer, {Type::failure, pack(culprit) + reason});
-  return GroupFailure(reason);
+  return mailbox_->give_up(reason, culprit >= 0 && culprit < size() ? root_rank(culprit) : -1);
 }
 
-GroupFailure Control::time_out() {
-  for (const int peer : others_) post(peer, {Type::probe});
-  std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, after(grace), [&] {
-    return peer_fault_ || std::ranges::all_of(others_, [&](int r) { return peers_[r].answer || peers_[r].gone; });
-  });
-  const Fault fault = peer_fault_ ? *peer_fault_ : diagnose();
-  lock.unlock();
-  return give_up(fault.reason, fault.culprit);
+// Once for each group, since a rank that validates or saves may keep the others waiting in every epoch. The first of
+// the ranks that wait speaks for them.
+void Control::report_long_wait() {
+  if (reported_.exchange(true)) return;
+  const std::vector<Answer> answers = mailbox_->probe(members_);
+  const auto first = std::ranges::find(answers, State::in_this_group, &Answer::state);
+  const std::vector<int> missing =
+      ranks_where(answers, [](const Answer& each) { return each.state != State::in_this_group; });
+  if (missing.empty() || first == answers.end() || first->rank != mailbox_->rank()) return;
+  fmt::print(stderr, "shoal: {} has waited {} s for {}, and will wait up to {} s.\n", first->operation,
+             long_wait.count(), name_ranks(missing), std::chrono::duration<double>(timeout()).count());
 }
 
 // The rank that one waits for may itself be waiting, so the blame goes to those that are not.
-Control::Fault Control::diagnose() const {
-  std::vector<int> silent, absent, awaited_absent;
-  std::vector<std::string> waits;
-  for (const int peer : others_) {
-    const std::optional<std::string>& answer = peers_[peer].answer;
-    if (peers_[peer].gone) continue;
-    if (!answer) {
-      silent.push_back(peer);
-    } else if (answer->empty()) {
-      absent.push_back(peer);
-      if (std::ranges::count(awaited_, peer) != 0) awaited_absent.push_back(peer);
-    } else {
-      waits.push_back(fmt::format("rank {} is in {}", peer, *answer));
-    }
-  }
-  const std::string timed_out = fmt::format("timed out after {} s", std::chrono::duration<double>(timeout_).count());
+GroupFailure Control::time_out(std::span<const int> awaited) {
+  const std::vector<Answer> answers = mailbox_->probe(members_);
+  const int own = mailbox_->rank();
+  const std::string timed_out = fmt::format("timed out after {} s", std::chrono::duration<double>(timeout()).count());
+  const std::vector<int> silent = ranks_where(answers, [](const Answer& each) { return each.state == State::silent; });
   if (!silent.empty()) {
-    return {fmt::format("{}: no answer from {}. The process is stopped, or its host or link is down.", timed_out,
-                        name_ranks(silent)),
-            silent.front()};
+    return mailbox_->give_up(fmt::format("{}: no answer from {}. The process is stopped, or its host or link is down.",
+                                         timed_out, name_ranks(silent)),
+                             silent.front());
   }
-  if (!awaited_absent.empty()) absent = awaited_absent;
+  const auto is_absent = [&](const Answer& each) { return each.rank != own && each.state != State::in_this_group; };
+  std::vector<int> absent = ranks_where(
+      answers, [&](const Answer& each) { return is_absent(each) && std::ranges::count(awaited, each.rank) != 0; });
+  if (absent.empty()) absent = ranks_where(answers, is_absent);
   if (!absent.empty()) {
-    return {fmt::format("{}: {} did not make the call that the others wait in. Every rank must make the same calls; "
-                        "if one is only slow, raise GroupOptions::timeout.",
-                        timed_out, name_ranks(absent)),
-            absent.front()};
+    const std::string elsewhere = list_operations(answers, State::in_other_group);
+    return mailbox_->give_up(
+        fmt::format(
+            "{}: {} did not make the call that the others wait in{}. Every rank must make the same calls; if one "
+            "is only slow, raise GroupOptions::timeout.",
+            timed_out, name_ranks(absent), elsewhere.empty() ? "" : " (" + elsewhere + " of another group)"),
+        absent.front());
   }
-  const char* activity = activity_;
-  waits.push_back(fmt::format("rank {} is in {}", rank_, activity != nullptr ? activity : "no call"));
-  return {fmt::format("{} with every rank waiting: {}. Make the calls match (a ring needs send_recv), or raise "
-                      "GroupOptions::timeout if the transfer is only slow.",
-                      timed_out, listed(waits, ", ")),
-          rank_};
-}
-
-GroupFailure Control::transport_failed(const std::string& error) {
-  std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, after(grace), [&] { return peer_fault_ || failure_; });
-  Fault fault{fmt::format("a transfer failed on rank {}: {}", rank_, error), rank_};
-  for (const Peer& peer : peers_) fault = peer.gone.value_or(fault);
-  fault = peer_fault_.value_or(fault);
-  lock.unlock();
-  return give_up(fault.reason, fault.culprit);
+  return mailbox_->give_up(fmt::format("{} with every rank waiting: {}. Make the calls match (a ring needs send_recv), "
+                                       "or raise GroupOptions::timeout if the transfer is only slow.",
+                                       timed_out, list_operations(answers, State::in_this_group)),
+                           own);
 }
 
 void Control::require_working() {
-  const std::lock_guard lock(mutex_);
-  if (failure_) throw GroupFailure(failure_->reason);
+  mailbox_->require_working();
+  if (left_) throw GroupFailure(used_after_leaving(mailbox_->rank()));
 }
 
-void Control::leave() {
-  {
-    const std::lock_guard lock(mutex_);
-    if (failure_) return;
-    left_ = true;
-    failure_ = {fmt::format("rank {} has left the group. A group of spawn lasts until its function returns.", rank_),
-                rank_};
+void Control::leave(const std::string& reason) {
+  if (inbox() == 0) {
+    mailbox_->leave();
+  } else if (!left_.exchange(true) && !fault()) {  // after a failure, a goodbye would hide its cause
+    for (const int peer : others_) post(peer, {Type::goodbye, reason.empty() ? left_early(mailbox_->rank()) : reason});
   }
-  announce();
-  for (const int peer : others_) post(peer, {Type::goodbye});
 }
 
 }  // namespace shoal::detail

@@ -18,18 +18,26 @@ namespace shoal::detail {
 
 class Reducer;
 
-class Group {
+class Group : public std::enable_shared_from_this<Group> {
  public:
-  // `connect` makes the communicator, on all ranks at once. A group of one needs none.
-  Group(std::shared_ptr<Control> control, Device device, FunctionRef<std::unique_ptr<Communicator>()> connect);
+  // Makes the communicator of this group and of those split from it, on all ranks at once. A group of one needs none.
+  using Connect = std::function<std::unique_ptr<Communicator>(Control&, const std::vector<Device>&)>;
+  // `devices` is by rank.
+  Group(std::shared_ptr<Control> control, std::vector<Device> devices, Connect connect,
+        std::shared_ptr<Group> root = nullptr);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group();
 
   int rank() const { return control_->rank(); }
   int size() const { return control_->size(); }
-  Device device() const { return device_; }
+  Device device() const { return devices_[rank()]; }
   const char* communicator_name() const { return communicator_ ? communicator_->name() : "none"; }
+
+  // The group of the whole job, which split() did not make. Errors name a rank by its number there.
+  Group& root() { return root_ ? *root_ : *this; }
+  int root_rank(int rank) const { return control_->root_rank(rank); }
+  std::shared_ptr<Group> split(int color, int key);
 
   // Runs one operation on this thread, after all that were started before. If it fails halfway, the group fails on
   // every rank. `operation` is a literal.
@@ -37,17 +45,20 @@ class Group {
   // The same on the group's own thread. Call what the future gives before using the payload.
   std::future<Pending> start(const char* operation, std::function<Pending()> body);
 
-  // The next three are for use inside an operation.
+  // The next four are for use inside an operation.
   // Checks that every rank describes the same call, and gives all ranks' notes.
   std::vector<std::string> agree(const std::string& call, const std::string& note = {});
   Communicator& communicator() const { return *communicator_; }
+  // Completes a 1-D contiguous tensor, on any device, in which each rank has filled in its piece. The ranks must have
+  // agreed on it. Does not mark the tensor as changed.
+  void all_gather_in_place(const Tensor& flat, Bounds bounds) const;
   // Either half may be left out, with a rank of -1. Gives what arrived. `outgoing` is contiguous and on device().
   Tensor send_recv(const Tensor& outgoing, int to, int from);
 
   // An operation that is nothing but agree().
   std::vector<std::string> exchange(const char* operation, const std::string& call, const std::string& note = {});
 
-  // Ends this rank's membership. With a reason, the other ranks fail with it.
+  // Ends this rank's membership, also of the groups split from a root. With a reason, the other ranks fail with it.
   void leave(const std::string& reason = {});
 
   // Shared by all the modules that this rank has wrapped in DistributedDataParallel.
@@ -55,14 +66,21 @@ class Group {
 
  private:
   Pending execute(const char* operation, FunctionRef<Pending()> body, bool in_background);
+  std::string title(const char* operation) const;
   [[noreturn]] void out_of_step(const std::string& own, const Message& other);
+  void stop();
   void serve();
 
+  std::shared_ptr<Group> root_;  // null in the root itself
   std::shared_ptr<Control> control_;
-  Device device_;
+  std::vector<Device> devices_;
+  Connect connect_;
   std::unique_ptr<Communicator> communicator_;
   std::uint64_t calls_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
+
+  std::mutex subgroups_mutex_;
+  std::vector<std::weak_ptr<Group>> subgroups_;  // of a root, at any depth
 
   std::mutex caller_mutex_;  // one caller at a time
   std::mutex queue_mutex_;

@@ -10,7 +10,7 @@
 
 namespace shoal::detail {
 
-// No message of the store or the control channel comes near this size; a greater length is garbage.
+// No value in the store comes near this size; a greater length is garbage.
 inline constexpr std::uint64_t max_string_bytes = 8 << 20;
 
 template <class... Values>

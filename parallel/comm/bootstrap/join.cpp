@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <numeric>
 
 #include "engine/backend.h"
 #include "engine/cpu/threads.h"
@@ -74,17 +75,47 @@ std::shared_ptr<Group> join_processes(const Placement& placement, const GroupOpt
   } catch (const Error& error) {
     throw control.give_up(error.what(), control.rank());
   }
-  return std::make_shared<Group>(meeting.control, devices[control.rank()], [&] {
-    std::unique_ptr<Communicator> communicator = gpu_communicator(control, devices);
-    return communicator ? std::move(communicator) : gloo_communicator(control, devices, meeting.host);
-  });
+  const auto connect = [host = meeting.host](Control& channel, const std::vector<Device>& members) {
+    std::unique_ptr<Communicator> communicator = gpu_communicator(channel, members);
+    return communicator ? std::move(communicator) : gloo_communicator(channel, members, host);
+  };
+  return std::make_shared<Group>(meeting.control, devices, connect);
+}
+
+std::unique_ptr<Communicator> connect_threads(Control& control, const std::vector<Device>& devices) {
+  std::unique_ptr<Communicator> communicator = all_distinct(devices) ? gpu_communicator(control, devices) : nullptr;
+  return communicator ? std::move(communicator) : thread_communicator(control, devices);
 }
 
 std::shared_ptr<Group> join_alone(const Placement& placement, const GroupOptions& options) {
   const Device device = choose_device(options, 0, placement.local_rank.value_or(0));
-  return std::make_shared<Group>(thread_controls(1, options.timeout).front(), device,
-                                 [] { return std::unique_ptr<Communicator>(); });
+  return std::make_shared<Group>(thread_controls(1, options.timeout).front(), std::vector{device}, connect_threads);
 }
+
+// A thread cannot be ended from outside, so spawn throws only once all ranks have returned. If one of them does not,
+// the failure would go unseen; so it is printed.
+class RunningRanks {
+ public:
+  explicit RunningRanks(int count) : running_(count) { std::iota(running_.begin(), running_.end(), 0); }
+
+  // `failure` is empty if the rank has met none.
+  void end(int rank, const std::string& failure) {
+    std::unique_lock lock(mutex_);
+    std::erase(running_, rank);
+    ended_.notify_all();
+    if (failure.empty() || std::exchange(failed_, true)) return;
+    constexpr std::chrono::seconds to_notice{2};  // a rank that is in a call of the group needs one at most
+    if (ended_.wait_for(lock, to_notice, [&] { return running_.empty(); })) return;
+    fmt::print(stderr, "shoal: spawn is waiting for {} to return, after this failure: {}\n", name_ranks(running_),
+               failure);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  std::vector<int> running_;
+  bool failed_ = false;
+};
 
 }  // namespace
 
@@ -123,23 +154,26 @@ void spawn(const std::vector<Device>& devices, std::function<void(ProcessGroup&)
   require(!options.device, "spawn: GroupOptions::device is set, but each rank takes its device from the list.");
   require_timeout("spawn", options);
   const auto controls = thread_controls(static_cast<int>(devices.size()), options.timeout);
+  RunningRanks running(static_cast<int>(devices.size()));
   const auto run_rank = [&](std::size_t rank) {
     Control& control = *controls[rank];
-    const auto group = std::make_shared<Group>(controls[rank], devices[rank], [&] {
-      std::unique_ptr<Communicator> communicator = all_distinct(devices) ? gpu_communicator(control, devices) : nullptr;
-      return communicator ? std::move(communicator) : thread_communicator(control, devices);
-    });
+    std::shared_ptr<Group> group;
+    const auto leave = [&](const std::string& reason) {
+      if (group) group->leave(reason);  // a copy of the handle may live on
+      running.end(control.rank(), control.fault().value_or(reason));
+    };
     try {
+      group = std::make_shared<Group>(controls[rank], devices, connect_threads);
       ProcessGroup handle = GroupAccess::handle(group);
       rank_main(handle);
     } catch (const std::exception& error) {
-      group->leave(fmt::format("rank {} has failed: {}", rank, error.what()));
+      leave(fmt::format("rank {} has failed: {}", rank, error.what()));
       throw;
     } catch (...) {
-      group->leave(fmt::format("rank {} has failed.", rank));
+      leave(fmt::format("rank {} has failed.", rank));
       throw;
     }
-    group->leave();  // a copy of the handle may live on
+    leave("");
   };
   run_tasks(devices, run_rank, "rank");
 }

@@ -29,7 +29,7 @@
 namespace shoal::detail {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+using Clock = WaitingClock;
 using namespace std::chrono_literals;
 
 ncclDataType_t type_of(const Tensor& tensor) { return nccl_name(tensor.dtype()); }
@@ -172,7 +172,7 @@ class Nccl final : public Communicator {
       control_.exchange({});
       second_hand_ = false;
     });
-    if (in_flight_.empty()) deadline_ = Clock::now() + control_.timeout();
+    if (in_flight_.empty()) deadline_ = after(control_.timeout());
     in_flight_.push_back(done);
     return [&gpu = gpu_, done] {
       keep_current(gpu.index());
@@ -262,7 +262,7 @@ class Nccl final : public Communicator {
         lock.lock();
         if (!ended || !comm_ || state() != ncclSuccess) break;  // a kernel also ends when its connection has failed
         in_flight_.pop_front();
-        deadline_ = Clock::now() + control_.timeout();
+        deadline_ = after(control_.timeout());
       }
     }
     changed_.notify_all();

@@ -78,15 +78,6 @@ bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
 }  // namespace
 
-Deadline after(std::chrono::milliseconds wait) {
-  return std::chrono::steady_clock::now() + std::min<std::chrono::milliseconds>(wait, std::chrono::years(1));
-}
-
-int poll_timeout(Deadline deadline) {
-  const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
-  return static_cast<int>(std::clamp<std::int64_t>(left.count(), 0, INT_MAX));
-}
-
 std::string system_error_text() { return std::generic_category().message(errno); }
 
 Descriptor::~Descriptor() {

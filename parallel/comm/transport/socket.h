@@ -1,21 +1,14 @@
 // TCP sockets on which every wait has a deadline.
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "parallel/comm/deadline.h"
+
 namespace shoal::detail {
-
-using Deadline = std::chrono::steady_clock::time_point;
-
-// `wait` from now. A wait of more than a year, such as milliseconds::max(), counts as a year.
-Deadline after(std::chrono::milliseconds wait);
-inline bool passed(Deadline deadline) { return std::chrono::steady_clock::now() >= deadline; }
-// The time left as poll() takes it: milliseconds, rounded up.
-int poll_timeout(Deadline deadline);
 
 // The text of errno.
 std::string system_error_text();

@@ -14,6 +14,8 @@
 namespace shoal::detail {
 namespace {
 
+constexpr std::uint64_t max_message_bytes = 1 << 30;
+
 // exit() runs no destructor of a local group, yet the peers should see an orderly end and not a death.
 class OpenChannels {
  public:
@@ -21,13 +23,13 @@ class OpenChannels {
     static auto* channels = new OpenChannels;  // never destroyed, since a group may be static too
     return *channels;
   }
-  void add(Control* control) {
+  void add(Mailbox* mailbox) {
     const std::lock_guard lock(mutex_);
-    open_.insert(control);
+    open_.insert(mailbox);
   }
-  void remove(Control* control) {
+  void remove(Mailbox* mailbox) {
     const std::lock_guard lock(mutex_);
-    open_.erase(control);
+    open_.erase(mailbox);
   }
 
  private:
@@ -37,27 +39,27 @@ class OpenChannels {
   void leave_all() {
     if (getpid() != process_) return;  // a forked child shares the sockets, but is not the rank
     const std::lock_guard lock(mutex_);
-    for (Control* control : open_) control->leave();
+    for (Mailbox* mailbox : open_) mailbox->leave();
   }
 
   pid_t process_ = getpid();
   std::mutex mutex_;
-  std::set<Control*> open_;
+  std::set<Mailbox*> open_;
 };
 
-class SocketControl final : public Control {
+class SocketMailbox final : public Mailbox {
  public:
-  SocketControl(int rank, std::vector<Link> links, std::chrono::milliseconds timeout, std::function<void(int)> blame)
-      : Control(rank, static_cast<int>(links.size()), timeout),
+  SocketMailbox(int rank, std::vector<Link> links, std::chrono::milliseconds timeout, std::function<void(int)> blame)
+      : Mailbox(rank, static_cast<int>(links.size()), timeout),
         links_(std::move(links)),
         writing_(links_.size()),
         blame_(std::move(blame)),
         reader_([this] { read_all(); }) {
     OpenChannels::instance().add(this);
   }
-  SocketControl(const SocketControl&) = delete;
-  SocketControl& operator=(const SocketControl&) = delete;
-  ~SocketControl() override {
+  SocketMailbox(const SocketMailbox&) = delete;
+  SocketMailbox& operator=(const SocketMailbox&) = delete;
+  ~SocketMailbox() override {
     OpenChannels::instance().remove(this);
     leave();
     stop_.wake();
@@ -66,11 +68,12 @@ class SocketControl final : public Control {
 
   // A write that fails needs no report: the reader sees the peer go, or the next wait times out.
   void post(int to, Message message) override {
-    require(message.bytes.size() <= max_string_bytes, "a control message of {} bytes is over the limit of {}",
-            message.bytes.size(), max_string_bytes);
+    require(message.bytes.size() <= max_message_bytes, "a control message of {} bytes is over the limit of {}",
+            message.bytes.size(), max_message_bytes);
     const std::lock_guard lock(writing_[to]);
     Socket& socket = links_[to].outgoing;
-    if (socket && !socket.write(pack(message.type, message.bytes), after(timeout()))) socket = {};
+    if (socket && !socket.write(pack(message.type, message.from, message.inbox, message.bytes), after(timeout())))
+      socket = {};
   }
 
  private:
@@ -80,10 +83,11 @@ class SocketControl final : public Control {
 
   void read_all() {
     std::vector<pollfd> watched;
-    for (const Link& link : links_) watched.push_back({link.incoming.fd(), POLLIN, POLLIN});
+    for (const Link& link : links_)
+      watched.push_back({link.incoming.fd(), POLLIN, static_cast<short>(link.incoming ? POLLIN : 0)});
     watched.push_back({stop_.reader.get(), POLLIN, 0});
     while (watched.back().revents == 0) {
-      for (const int peer : others()) {
+      for (int peer = 0; peer < std::ssize(links_); ++peer) {
         if (watched[peer].revents == 0 || read(peer)) continue;
         watched[peer] = {-1, 0, 0};
         lose(peer);
@@ -99,7 +103,8 @@ class SocketControl final : public Control {
     try {
       for (;;) {
         Unpacker fields(link.received);
-        Message message{fields.read<Message::Type>(), std::string(fields.string())};
+        Message message{.type = fields.read<Message::Type>(), .from = fields.read<int>(), .inbox = fields.read<int>()};
+        message.bytes = fields.string(max_message_bytes);
         if (!fields.complete()) return open;
         link.received.erase(0, link.received.size() - fields.rest().size());
         deliver(peer, std::move(message));
@@ -120,7 +125,7 @@ class SocketControl final : public Control {
 
 std::shared_ptr<Control> socket_control(int rank, std::vector<Link> links, std::chrono::milliseconds timeout,
                                         std::function<void(int culprit)> blame) {
-  return std::make_shared<SocketControl>(rank, std::move(links), timeout, std::move(blame));
+  return std::make_shared<Control>(std::make_shared<SocketMailbox>(rank, std::move(links), timeout, std::move(blame)));
 }
 
 }  // namespace shoal::detail

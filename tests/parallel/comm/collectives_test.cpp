@@ -128,6 +128,21 @@ TEST_CASE("all_reduce_async returns before the other ranks have called it") {
   });
 }
 
+TEST_CASE("all_sum: leaves its argument alone, and gives it the sum of the ranks' gradients") {
+  on_every_group([](ProcessGroup& group) {
+    const int n = group.size(), r = group.rank();
+    const Tensor values = table({3, 2}, [&](auto i) { return i + r; }).transpose(0, 1);
+    Tensor term = values.clone().requires_grad_(r != 1);  // rank 1's is a constant, yet it must join the backward pass
+    const Tensor total = group.all_sum(term);
+    CHECK(same(total, table({3, 2}, [&](auto i) { return n * i + triangle(n); }).transpose(0, 1)));
+    CHECK(same(term, values));
+    (sum(total * total) * (r + 1)).backward();
+    if (r != 1) CHECK(same(term.grad(), total * 2 * triangle(n + 1)));
+    CHECK(same(group.all_sum(tensor({r == 0, false})), tensor({true, false})));
+    CHECK(group.all_sum(ones({}, {.device = "cpu:9"})).device() == Device("cpu:9"));
+  });
+}
+
 TEST_CASE("broadcast: from every root, into views and parameters") {
   on_every_group([](ProcessGroup& group) {
     for (int root = 0; root < group.size(); ++root) {
@@ -239,7 +254,7 @@ TEST_CASE("a disagreement in the background is reported even if nobody waits for
 TEST_CASE("wrong arguments are named, and cost no collective") {
   on_every_group([](ProcessGroup& group) {
     const Tensor tracked = ones({2}, {.requires_grad = true});
-    CHECK_ERROR(group.all_reduce(tracked * 2), "all_reduce", "detach()");
+    CHECK_ERROR(group.all_reduce(tracked * 2), "all_reduce", "all_sum", "detach()");
     CHECK_ERROR(group.all_reduce(ones({1}).expand({3})), "expanded");
     CHECK_ERROR(group.all_reduce(arange(3), ReduceOp::mean), "mean of int64");
     CHECK_ERROR(group.all_reduce(Tensor()), "undefined");

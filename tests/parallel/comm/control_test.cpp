@@ -7,6 +7,7 @@
 
 #include "parallel/comm/bootstrap/rendezvous.h"
 #include "parallel/comm/bootstrap/store.h"
+#include "parallel/comm/group.h"
 #include "parallel/comm/transport/socket_control.h"
 #include "tests/check.h"
 
@@ -65,11 +66,47 @@ TEST_CASE("control: every rank gets every rank's bytes, round after round") {
   });
 }
 
+TEST_CASE("control: an exchange takes messages in proportion to the ranks") {
+  class Counting final : public Mailbox {
+   public:
+    Counting(int rank, int size, const std::vector<std::shared_ptr<Counting>>& all)
+        : Mailbox(rank, size, 60s), all_(&all) {}
+    void post(int to, Message message) override {
+      ++posted;
+      (*all_)[to]->deliver(rank(), std::move(message));
+    }
+    int posted = 0;
+
+   private:
+    const std::vector<std::shared_ptr<Counting>>* all_;
+  };
+  for (const int size : {5, 21, 100}) {
+    std::vector<std::shared_ptr<Counting>> mailboxes;
+    std::vector<std::string> expected;
+    for (int rank = 0; rank < size; ++rank) {
+      mailboxes.push_back(std::make_shared<Counting>(rank, size, mailboxes));
+      expected.push_back(std::to_string(rank / 3));
+    }
+    const std::vector<shoal::Device> devices(size, "cpu");
+    std::vector<std::unique_ptr<Group>> groups(size);
+    on_threads(size, [&](int rank) {
+      groups[rank] = std::make_unique<Group>(std::make_shared<Control>(mailboxes[rank]), devices, thread_communicator);
+      CHECK((groups[rank]->exchange("a call", "a call", expected[rank]) == expected));
+    });
+    int total = 0;
+    for (const auto& mailbox : mailboxes) {
+      total += mailbox->posted;
+      CHECK(mailbox->posted <= 8);
+    }
+    CHECK(total <= 3 * size);
+  }
+}
+
 TEST_CASE("control: what a rank sent before it left still arrives, and then it is named") {
   for_both_channels(2, 60s, [](Controls& controls) {
     controls[1]->post(0, {Message::Type::setup, "last words"});
     controls[1]->leave();
-    CHECK(controls[0]->exchange("")[1] == "last words");
+    CHECK(controls[0]->receive(1, Message::Type::setup).bytes == "last words");
     CHECK(!controls[0]->fault());
     CHECK_ERROR(controls[0]->exchange(""), "rank 1 has left");
   });

@@ -1,5 +1,6 @@
 suites += {
   'control': files('control_test.cpp', 'environment_test.cpp', 'store_test.cpp'),
-  'groups': files('collectives_test.cpp', 'distributed_test.cpp', 'mixed_losses_test.cpp', 'training_test.cpp'),
+  'groups': files('collectives_test.cpp', 'distributed_test.cpp', 'mixed_losses_test.cpp', 'split_test.cpp',
+    'training_test.cpp'),
 }
 device_suites += 'groups'
