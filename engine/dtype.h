@@ -33,6 +33,9 @@ struct Scalar {
   template <class T>
   requires std::is_arithmetic_v<T> Scalar(T value) : real_(static_cast<double>(value)) {
     if constexpr (std::integral<T>) {
+      if constexpr (std::unsigned_integral<T> && sizeof(T) == 8) {
+        if (value > INT64_MAX) return;  // stays a real number
+      }
       integer_ = static_cast<std::int64_t>(value);
       dtype_ = std::same_as<T, bool> ? DType::boolean : DType::int64;
     }

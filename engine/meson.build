@@ -2,7 +2,7 @@ sources += files(
   'allocator.cpp', 'copy.cpp', 'device.cpp', 'gpu_modes.cpp', 'link.cpp', 'plugin.cpp', 'shape.cpp', 'strided.cpp',
   'tensor.cpp',
 )
-sources += files('autograd/backward.cpp', 'autograd/checkpoint.cpp', 'autograd/gradcheck.cpp', 'autograd/graph.cpp')
+subdir('autograd')
 subdir('runtime')
 sources += files('cpu/backend.cpp', 'cpu/map.cpp', 'cpu/threads.cpp')
 install_headers('autograd.h', 'device.h', 'dtype.h', 'error.h', 'gpu_modes.h', 'random.h', 'shape.h', 'tensor.h',

@@ -19,6 +19,10 @@ void undefined_tensor() {
       "reached; defined() tells.");
 }
 
+void too_wide(std::int64_t value, std::size_t bytes) {
+  fail("copy_to: {} does not fit this integer type of {} bits. Read the tensor as std::int64_t.", value, 8 * bytes);
+}
+
 std::int64_t count_elements(const Shape& shape) {
   std::int64_t extent = 1;  // without the zeros, since the strides of an empty tensor must not overflow either
   bool any = true;
@@ -129,7 +133,11 @@ int Tensor::dim() const { return static_cast<int>(shape().size()); }
 std::int64_t Tensor::numel() const { return impl(*this).numel; }
 DType Tensor::dtype() const { return impl(*this).dtype; }
 Device Tensor::device() const { return impl(*this).device; }
-Tensor Tensor::detach() const { return detail::Access::make<const detail::Layout&>(impl(*this)); }
+Tensor Tensor::detach() const {
+  Tensor detached = detail::Access::make<const detail::Layout&>(impl(*this));
+  if (!impl_->formula) impl(detached).batch = impl_->batch;  // a detached statistic is a constant
+  return detached;
+}
 
 void Tensor::require_one_element() const {
   detail::require(numel() == 1, "item: the tensor has shape {}, not one element. Reduce it, or use to_vector().",

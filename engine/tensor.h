@@ -21,6 +21,16 @@ struct TensorImpl;
 struct Access;
 struct Hook;
 class Node;
+
+[[noreturn]] void too_wide(std::int64_t value, std::size_t bytes);
+// An Error if the value would wrap. A type of 64 bits takes all the bits of an int64.
+template <class To, class From>
+To narrowed(From value) {
+  if constexpr (std::integral<To>) {
+    if (static_cast<From>(static_cast<To>(value)) != value) too_wide(value, sizeof(To));
+  }
+  return static_cast<To>(value);
+}
 }  // namespace detail
 
 // retain_graph keeps the saved tensors, so that backward can run again.
@@ -89,9 +99,10 @@ class Tensor {
     if constexpr (detail::Element<T>) {
       read(values.data(), values.size(), detail::dtype_of<T>);
     } else {
-      std::vector<std::conditional_t<std::integral<T>, std::int64_t, double>> wide(values.size());
+      using Wide = std::conditional_t<std::integral<T>, std::int64_t, double>;
+      std::vector<Wide> wide(values.size());
       copy_to(std::span(wide));
-      std::transform(wide.begin(), wide.end(), values.begin(), [](auto value) { return static_cast<T>(value); });
+      std::transform(wide.begin(), wide.end(), values.begin(), detail::narrowed<T, Wide>);
     }
   }
 

@@ -12,6 +12,7 @@
 namespace shoal::detail {
 
 class Allocator;
+struct Formula;
 
 // A block of one device's memory, shared by a tensor and its views.
 struct Storage {
@@ -24,6 +25,8 @@ struct Storage {
   std::size_t bytes;
   void* block;
   std::atomic<std::uint64_t> version = 0;  // counts changes in place
+  std::atomic<bool> is_partial = false;    // it holds one rank's term of a sum over the ranks, as a gradient may
+  std::weak_ptr<Storage> reshaped_from;    // if reshape() had to copy: the data that a write here does not reach
 };
 
 // Where a tensor's elements are. Strides and the offset count elements, and are never negative.
@@ -41,6 +44,20 @@ struct Edge {
   std::size_t slot = 0;
 };
 
+// Where the batch is in a tensor, if a strategy has cut it into shards. See autograd/formula.h.
+struct BatchMark {
+  enum Place : char {
+    unknown,  // not known to come from the batch, as a weight is not
+    whole,    // joined over all shards, and so the same on each
+    row,      // from one of a shard's rows
+    inner,    // a shard, somewhere behind the first dimension
+    first,    // a shard, along the first dimension
+  };
+  Place place = unknown;
+  std::int64_t rows = 0;  // of the shard
+  bool is_shard() const { return place >= row; }
+};
+
 struct TensorImpl : Layout {
   explicit TensorImpl(const Layout& layout) : Layout(layout) {}
   explicit TensorImpl(Layout&& layout) : Layout(std::move(layout)) {}
@@ -48,6 +65,9 @@ struct TensorImpl : Layout {
   Edge edge{};  // where this tensor's gradient goes: to the op that made it, or to its own Leaf
   bool requires_grad = false;
   const TensorImpl* origin = nullptr;  // of a replica's tensor: the module's own. Only ever compared.
+  BatchMark batch{};
+  std::shared_ptr<const Formula> formula{};
+  std::uint64_t formula_version = 0;  // of the storage, when the formula was true
 };
 
 [[noreturn]] void undefined_tensor();
@@ -82,6 +102,7 @@ inline const Shape& strides(const Tensor& tensor) { return impl(tensor).strides;
 inline std::size_t byte_size(const Tensor& tensor) {
   return static_cast<std::size_t>(impl(tensor).numel) * size_of(impl(tensor).dtype);
 }
+inline bool is_partial(const Tensor& tensor) { return tensor.defined() && impl(tensor).storage->is_partial; }
 // Call after changing a tensor that others may hold, so that a backward pass that saved it notices.
 inline void mark_changed(const Tensor& tensor) { ++impl(tensor).storage->version; }
 

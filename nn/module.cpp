@@ -84,6 +84,7 @@ void detail::give_own_tensors(nn::Module& copy, const nn::Module& original) {
     Tensor& tensor = *tree.tensors[i].tensor;
     if (!tensor.defined()) continue;
     tensor = firsts[i] == i ? copy_of(tensor).requires_grad_(tensor.requires_grad()) : *tree.tensors[firsts[i]].tensor;
+    if (tree.tensors[i].is_parameter && tensor.requires_grad()) leaf_of("clone", tensor).is_parameter = true;
   }
   for (nn::Module* module : tree.modules) ModuleTree::renew_identity(*module);
 }
@@ -94,6 +95,8 @@ Parameter::Parameter(const Tensor& initial) {
   if (!initial.defined()) return;
   Tensor::operator=(is_dense(initial) ? initial.detach() : copy_of(initial));
   requires_grad_();
+  impl(*this).batch = {};
+  leaf_of("Parameter", *this).is_parameter = true;
 }
 
 Module::Module() : identity_(0) { ModuleTree::renew_identity(*this); }

@@ -1,4 +1,7 @@
 // Element-wise ops of two tensors, and their forms in place.
+#include <array>
+#include "engine/autograd/formula.h"
+#include "engine/autograd/gradient_use.h"
 #include "ops/math.h"
 #include "ops/op.h"
 
@@ -72,6 +75,33 @@ Tensor compare(const char* name, const functor::Comparison& f, const Tensor& a, 
   const Operands in(op, a.detach(), b.detach());
   Tensor out = in.output(DType::boolean);
   op->compare(f, out, in.a, in.b);
+  follow_batch(name, NodeKind::op, {&out, 1}, std::array{in.a, in.b});
+  return out;
+}
+
+// A divisor that is a count may be 0, on a shard with no items. No gradient arrives there, and 0 / 0 must not make one.
+Tensor over_count(const Tensor& grad, const Tensor& count) { return where(grad == 0, grad, grad / count); }
+
+Tensor divide(const Tensor& a, const Tensor& b, std::optional<double> number = {}) {
+  const Op op("divide", a, b);
+  const Operands in(op, a, b, true);
+  const bool may_be_no_items = a.dim() == 0 && b.dim() == 0 && number.value_or(0) == 0;
+  Tensor out = in.b.requires_grad()
+                   ? with_gradients(op, functor::Divide{}, in)
+                   : op.record(in.apply(op, functor::Divide{}), {in.a, in.b},
+                               [b = saved_for(in.a, in.b), may_be_no_items](const Tensor& grad) {
+                                 return Gradients{may_be_no_items ? over_count(grad, *b) : grad / *b, {}};
+                               });
+  linear_in(
+      out, a, [b](const Tensor& x) { return x / b; }, b);
+  if (impl(a).formula || impl(b).formula) mark_quotient(out, a, b, number);
+  return out;
+}
+
+Tensor bound(const char* name, const functor::Binary& f, const Tensor& a, const Tensor& b) {
+  const Op op(name, a, b);
+  Tensor out = with_gradients(op, f, Operands(op, a, b));
+  if (impl(a).formula || impl(b).formula) mark_bounded(out, impl(a).formula ? a : b);
   return out;
 }
 
@@ -93,9 +123,10 @@ Tensor operator+(const Tensor& a, const Tensor& b) {
   const Op op("add", a, b);
   const Operands in(op, a, b);
   if (in.a.dtype() == DType::boolean) return a | b;
-  return op.record(in.apply(op, functor::Add{}), {in.a, in.b}, [](const Tensor& grad) {
+  const Tensor out = op.record(in.apply(op, functor::Add{}), {in.a, in.b}, [](const Tensor& grad) {
     return Gradients{grad, grad};
   });
+  return linear_in(out, std::array{a, b}, [](const std::vector<Tensor>& x) { return x[0] + x[1]; });
 }
 
 Tensor operator-(const Tensor& a, const Tensor& b) {
@@ -103,37 +134,41 @@ Tensor operator-(const Tensor& a, const Tensor& b) {
   const Operands in(op, a, b);
   op.require(in.a.dtype() != DType::boolean,
              "masks cannot be subtracted. Write a & ~b, or convert them with to(DType).");
-  return op.record(in.apply(op, functor::Subtract{}), {in.a, in.b}, [](const Tensor& grad, const Node& node) {
-    return Gradients{grad, node.needs(1) ? -grad : Tensor()};
-  });
+  const Tensor out =
+      op.record(in.apply(op, functor::Subtract{}), {in.a, in.b}, [](const Tensor& grad, const Node& node) {
+        return Gradients{grad, node.needs(1) ? -grad : Tensor()};
+      });
+  return linear_in(out, std::array{a, b}, [](const std::vector<Tensor>& x) { return x[0] - x[1]; });
 }
 
 Tensor operator*(const Tensor& a, const Tensor& b) {
   const Op op("multiply", a, b);
   const Operands in(op, a, b);
-  return op.record(in.apply(op, functor::Multiply{}), {in.a, in.b},
-                   [a = saved_for(in.b, in.a), b = saved_for(in.a, in.b)](const Tensor& grad, const Node& node) {
-                     return Gradients{node.needs(0) ? grad * *b : Tensor(), node.needs(1) ? grad * *a : Tensor()};
-                   });
+  const Tensor out =
+      op.record(in.apply(op, functor::Multiply{}), {in.a, in.b},
+                [a = saved_for(in.b, in.a), b = saved_for(in.a, in.b)](const Tensor& grad, const Node& node) {
+                  return Gradients{node.needs(0) ? grad * *b : Tensor(), node.needs(1) ? grad * *a : Tensor()};
+                });
+  if (!is_followed(a) && !is_followed(b)) return out;
+  const bool b_is_term =
+      formula_of(b) != nullptr && (formula_of(a) == nullptr || (depends_on_shard(b) && !depends_on_shard(a)));
+  const Tensor& factor = b_is_term ? a : b;
+  return linear_in(
+      out, b_is_term ? b : a, [factor](const Tensor& x) { return x * factor; }, factor);
 }
 
-Tensor operator/(const Tensor& a, const Tensor& b) {
-  const Op op("divide", a, b);
-  const Operands in(op, a, b, true);
-  if (in.b.requires_grad()) return with_gradients(op, functor::Divide{}, in);
-  return op.record(in.apply(op, functor::Divide{}), {in.a},
-                   [b = saved_for(in.a, in.b)](const Tensor& grad) { return Gradients{grad / *b}; });
+Tensor operator/(const Tensor& a, const Tensor& b) { return divide(a, b); }
+Tensor operator/(const Tensor& x, Scalar value) {
+  const Tensor wide = widened(x, value);
+  return divide(wide, beside(wide, value), value.as<double>());
+}
+Tensor operator/(Scalar value, const Tensor& x) {
+  const Tensor wide = widened(x, value);
+  return divide(beside(wide, value), wide);
 }
 
-Tensor maximum(const Tensor& a, const Tensor& b) {
-  const Op op("maximum", a, b);
-  return with_gradients(op, functor::Maximum{}, Operands(op, a, b));
-}
-
-Tensor minimum(const Tensor& a, const Tensor& b) {
-  const Op op("minimum", a, b);
-  return with_gradients(op, functor::Minimum{}, Operands(op, a, b));
-}
+Tensor maximum(const Tensor& a, const Tensor& b) { return bound("maximum", functor::Maximum{}, a, b); }
+Tensor minimum(const Tensor& a, const Tensor& b) { return bound("minimum", functor::Minimum{}, a, b); }
 
 Tensor operator==(const Tensor& a, const Tensor& b) { return compare("equal", functor::Equal{}, a, b); }
 Tensor operator!=(const Tensor& a, const Tensor& b) { return compare("not_equal", functor::NotEqual{}, a, b); }
@@ -156,7 +191,6 @@ SHOAL_WITH_SCALAR(+, x)
 SHOAL_WITH_SCALAR(-, x)
 SHOAL_WITH_SCALAR(*, x)
 // NOLINTEND(performance-unnecessary-copy-initialization)
-SHOAL_WITH_SCALAR(/, widened(x, value))
 SHOAL_WITH_SCALAR(==, widened(x, value))
 SHOAL_WITH_SCALAR(!=, widened(x, value))
 SHOAL_WITH_SCALAR(<, widened(x, value))
@@ -197,6 +231,7 @@ Tensor prepare_write(const Op& op, const char* instead, const Tensor& target, co
   op.require(!is_expanded(target), "the tensor {} comes from expand(), so its elements share memory. clone() it.",
              target.shape());
   if (!source.defined()) return source;
+  before_update(op.name(), target, source);
   op.require(broadcast(op, target.shape(), source.shape()) == target.shape(), "{} does not fit into {}. Write {}.",
              source.shape(), target.shape(), instead);
   const bool same_view =
@@ -213,7 +248,7 @@ Tensor& update(const char* name, const char* instead, const functor::Binary& f, 
   op.require(target.dtype() != DType::boolean, "the tensor is a mask. Write {}, or use & and |.", instead);
   const Tensor source = prepare_write(op, instead, target, other);
   op->binary(f, target, target, source.to(target.dtype()).expand(target.shape()));
-  mark_changed(target);
+  mark_written(op.name(), target, other);
   return target;
 }
 
@@ -224,7 +259,7 @@ Tensor& Tensor::copy_(const Tensor& source) {
   op.require(source.defined(), "the source is undefined.");
   const Tensor from = prepare_write(op, "x = y.clone()", *this, source);
   copy_into(*this, from.shape() == shape() ? from : from.to(device()).expand(shape()));
-  mark_changed(*this);
+  mark_written(op.name(), *this, source);
   return *this;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/autograd/formula.h"
 #include "ops/op.h"
 
 namespace shoal {
@@ -26,11 +27,12 @@ Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const
   op->check_indices(list, extent.length, extent.length == 0 ? INT64_MIN : 0, message);
   const Tensor out = empty(shape, x);
   op->pick(out, as_contiguous(x), list, extent, each);
-  return op.record(out, {x}, [list = saved_for(x, list), source = x.shape(), extent, each](const Tensor& grad) {
-    const Tensor table = empty(source, grad);
-    kernels(grad.device()).pick_grad(table, as_contiguous(grad), *list, extent, each);
-    return Gradients{table};
-  });
+  return op.record(out, {x, indices},
+                   [list = saved_for(x, list), source = x.shape(), extent, each](const Tensor& grad) {
+                     const Tensor table = empty(source, grad);
+                     kernels(grad.device()).pick_grad(table, as_contiguous(grad), *list, extent, each);
+                     return Gradients{table, {}};
+                   });
 }
 
 }  // namespace
@@ -62,7 +64,11 @@ Tensor cat(const std::vector<Tensor>& tensors, int dim) {
       pieces.push_back(grads[0].narrow(d, starts[i - 1], starts[i] - starts[i - 1]));
     return pieces;
   });
-  return out;
+  if (BatchMark& batch = impl(out).batch; batch.place == BatchMark::first && d == 0) {
+    batch.rows = 0;
+    for (const Tensor& part : parts) batch.rows += impl(part).batch.rows;
+  }
+  return linear_in(out, parts, [d](const std::vector<Tensor>& x) { return cat(x, d); });
 }
 
 Tensor stack(const std::vector<Tensor>& tensors, int dim) {

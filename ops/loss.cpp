@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "engine/autograd/formula.h"
 #include "ops/math.h"
 #include "ops/op.h"
 #include "ops/reduce.h"
@@ -15,6 +16,20 @@ constinit const Loss smooth_l1_loss(LossKind::smooth_l1);
 constinit const Loss binary_cross_entropy_with_logits(LossKind::logistic);
 constinit const CrossEntropy cross_entropy;
 
+namespace {
+
+// The sum of the losses, over `count` if there is one. With no items the gradient is NaN, which the kernel ignores.
+Tensor total_over(const Tensor& losses, const Tensor& count) {
+  const Tensor items = count.defined() ? count.detach().to(losses.dtype()) : Tensor();
+  const Tensor total = sum(losses.detach()).detach();
+  return record(items.defined() ? "mean" : "sum", (items.defined() ? total / items : total).detach(), {losses},
+                [items = saved_for(losses, items), shape = losses.shape()](const Tensor& grad) {
+                  return Gradients{((*items).defined() ? grad / *items : grad).expand(shape)};
+                });
+}
+
+}  // namespace
+
 Tensor Loss::operator()(const Tensor& input, const Tensor& target, LossOptions options) const {
   static constexpr std::array<std::pair<const char*, functor::Binary>, 3> kinds{
       {{"mse_loss", functor::SquaredError{}},
@@ -26,8 +41,11 @@ Tensor Loss::operator()(const Tensor& input, const Tensor& target, LossOptions o
           "one, with squeeze() or unsqueeze() say.",
           name, input.shape(), target.shape());
   if (options.reduction == Reduction::none) return floating_binary(name, functor, input, target);
-  const std::int64_t divisor = options.reduction == Reduction::mean ? input.numel() : 1;
-  return floating_binary(name, functor, input, target, static_cast<double>(divisor));
+  const bool is_mean = options.reduction == Reduction::mean;
+  const double divisor = is_mean ? static_cast<double>(input.numel()) : 1;
+  Tensor loss = floating_binary(name, functor, input, target, divisor);
+  mark_term(loss, input, {is_mean ? Count::Kind::items : Count::Kind::library_sum, divisor});
+  return loss;
 }
 
 Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, CrossEntropyOptions options) const {
@@ -45,14 +63,16 @@ Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, Cro
   Tensor table = logits;
   for (int dim = 1; dim + 1 < logits.dim(); ++dim) table = table.transpose(dim, dim + 1);
   if (table.dim() != 2) table = table.reshape({rows, choices});
-  table = table.contiguous();
+  const LossScope* scope = innermost<LossScope>();
+  const bool counting = scope != nullptr && scope->counting;
+  if (!counting) table = table.contiguous();
   const Tensor targets = as_contiguous(classes);
   op->check_indices(targets, choices, ignored,
                     "cross_entropy: class {} is out of range for {} classes, which count from 0.");
 
   const Tensor stats = empty({rows, 2}, table);
   Tensor losses = empty(classes.shape(), table);
-  op->cross_entropy(losses, stats, table, targets, ignored);
+  counting ? fill(losses, 0) : op->cross_entropy(losses, stats, table, targets, ignored);
   losses = op.record(
       losses, {table},
       [stats = saved_for(table, stats), x = saved_for(table, table), targets = saved_for(table, targets),
@@ -63,7 +83,11 @@ Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, Cro
         return Gradients{result};
       });
   if (options.reduction == Reduction::none) return losses;
-  return options.reduction == Reduction::sum ? sum(losses) : sum(losses) / sum(targets != ignored);
+  const bool is_mean = options.reduction == Reduction::mean;
+  const Tensor count = is_mean ? sum(targets != ignored) : Tensor();
+  Tensor loss = total_over(losses, count);
+  mark_term(loss, logits, {is_mean ? Count::Kind::items : Count::Kind::library_sum, 1, count});
+  return loss;
 }
 
 Tensor Criterion::operator()(const Tensor& output, const Tensor& target) const {

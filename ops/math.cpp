@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "engine/autograd.h"
+#include "engine/autograd/formula.h"
 #include "ops/create.h"
 #include "ops/op.h"
 
@@ -62,7 +63,9 @@ Tensor relu(const Tensor& x) {
 
 Tensor clamp(const Tensor& x, Scalar low, Scalar high) {
   if (is_floating(x.dtype()) || is_floating(low.dtype()) || is_floating(high.dtype())) {
-    return unary("clamp", functor::Clamp{{}, low.as<double>(), high.as<double>()}, x);
+    Tensor out = unary("clamp", functor::Clamp{{}, low.as<double>(), high.as<double>()}, x);
+    mark_bounded(out, x);
+    return out;
   }
   const Tensor wide = x.to(DType::int64);  // so that a bound beyond uint8 does not wrap
   return minimum(maximum(wide, constant(low, wide)), constant(high, wide)).to(x.dtype());

@@ -51,11 +51,81 @@ Tensor join(const Op& op, const Tensor& moments, const Tensor& like, const Tenso
   return stats;
 }
 
+// The peers with whom this task shares the batch, if any.
+Peers* find_peers(const Op& op) {
+  Peers* peers = innermost<Peers>();
+  for (Peers* each = peers; each != nullptr; each = innermost<Peers>(each->outer.get())) {
+    op.require(
+        each->task_depth == task_context().task_depth,
+        "the layer is in a parallel call inside another, so it cannot see the whole batch. Move it out of the inner "
+        "call, or give the outer one {{.sync_batch_norm = false}}.");
+  }
+  return peers;
+}
+
+// The gradient of x needs two sums over every peer's rows. So batch_norm is two nodes with the peers' all_gather
+// between them. The later node passes on the incoming gradient as it is, and hands its own sums to each row of the
+// gathered moments; all_gather's gradient adds those up; and the earlier node computes the gradient of x in one pass.
+class BatchNormSteps {
+ public:
+  BatchNormSteps(const Op& op, const Tensor& x, const Tensor& weight, const Tensor& bias)
+      : op_(op),
+        table_(as_table(x, 1)),
+        scale_(per_feature(op, x, 1, weight, 1)),
+        weight_(weight),
+        bias_(bias),
+        early_{x.detach(), empty({1, 2 * x.size(1) + 1}, DType::float64, x.device())} {
+    record_early_node(x);
+  }
+
+  // The count, means and squared deviations of this shard's rows.
+  Tensor own_moments() const {
+    op_->moments(early_[1], table_);
+    return early_[1];
+  }
+
+  // `stats` are the means and inverse deviations, and `moments` all peers' that they come from, if any.
+  Tensor normalize(const Tensor& stats, const Tensor& moments, NodeKind kind) const {
+    const Tensor& x = early_[0];
+    const bool needed = should_record(std::initializer_list<Tensor>{x, weight_, bias_});
+    *stats_ = Saved(stats, needed);
+    const Tensor out = empty(table_.shape(), table_);
+    op_->batch_norm(out, stats, table_, scale_, per_feature(op_, x, 1, bias_, 0));
+    const auto gradient = [stats = stats_, table = Saved(table_, needed), channels = x.size(1),
+                           peer_count = moments.defined() ? moments.size(0) : 0](const Tensor& grad, const Node& node) {
+      const Tensor packed = with_strides(grad, channels_last(grad.shape()));
+      if (!node.needs(1) && !node.needs(2) && !node.needs(3)) return Gradients{packed, {}, {}, {}};
+      const Tensor sums = empty({2 * channels + 1}, DType::float64, grad.device());
+      kernels(grad.device()).batch_norm_sums(sums, as_table(packed, 1), **stats, *table);
+      const auto part = [&](std::int64_t i) { return sums.narrow(0, i * channels, channels).to(grad.dtype()); };
+      return Gradients{packed, sums.expand({peer_count, sums.numel()}), part(1), part(0)};
+    };
+    return record(op_.name(), from_table(out, x.shape(), 1), {x, moments, weight_, bias_}, gradient, kind);
+  }
+
+ private:
+  void record_early_node(const Tensor& x) const {
+    record_many(op_.name(), early_, {&x, 1},
+                [stats = stats_, table = saved_for(x, table_), scale = saved_for(x, scale_)](Gradients& grads,
+                                                                                             const Node& node) {
+                  const Slot& slot = node.outputs[0];
+                  if (!grads[0].defined())
+                    grads[0] = filled(slot.shape, 0, slot.dtype, slot.device);  // only peers used theirs
+                  const Tensor grad = as_table(grads[0], 1), result = empty(grad.shape(), grad);
+                  const Tensor sums = grads[1].defined() ? as_contiguous(grads[1]) : Tensor();
+                  kernels(grad.device()).batch_norm_grad(result, grad, **stats, *table, *scale, sums);
+                  return Gradients{from_table(result, grads[0].shape(), 1)};
+                });
+  }
+
+  const Op& op_;
+  Tensor table_, scale_, weight_, bias_;
+  std::vector<Tensor> early_;                                 // the earlier node's outputs: x again, and its moments
+  std::shared_ptr<Saved> stats_ = std::make_shared<Saved>();  // both nodes need them, once the peers have answered
+};
+
 }  // namespace
 
-// The gradient of x needs two sums over every peer's rows. So the op is two nodes with the peers' all_gather between
-// them. The later node passes on the incoming gradient as it is, and hands its own sums to each row of the gathered
-// moments; all_gather's gradient adds those up; and the earlier node computes the gradient of x in one pass.
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
                   const Tensor& bias, BatchNormOptions options) {
   const Op op("batch_norm", x, running_mean, running_var, weight, bias);
@@ -66,55 +136,21 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   for (const Tensor& running : {running_mean, running_var}) {
     if (running.defined()) per_feature(op, x, 1, running, 0);
   }
-  const Tensor table = as_table(x, 1), scale = per_feature(op, x, 1, weight, 1), shift = per_feature(op, x, 1, bias, 0);
-  const std::int64_t channels = x.size(1);
-  Peers* peers = options.training ? task_context().peers : nullptr;
-  op.require(
-      !options.training || !task_context().below_peers,
-      "the layer is in a parallel call inside another, so it cannot see the whole batch. Move it out of the inner "
-      "call, or give the outer one {{.sync_batch_norm = false}}.");
-  op.require(!options.training || peers || table.size(0) != 1,
+  const BatchNormSteps steps(op, x, weight, bias);
+  if (!options.training) {
+    const Tensor stats = cat({running_mean.detach(), 1 / sqrt(running_var.detach() + options.eps)});
+    return steps.normalize(stats, {}, NodeKind::op);
+  }
+
+  Peers* peers = find_peers(op);
+  op.require(peers || x.numel() != x.size(1),
              "training needs more than one value per channel, but the input is {}. Use a larger batch, or eval().",
              x.shape());
-
-  const std::vector<Tensor> early{x.detach(), empty({1, 2 * channels + 1}, DType::float64, x.device())};
-  const auto stats = std::make_shared<Saved>();  // known only once the peers have answered
-  record_many("batch_norm", early, {&x, 1},
-              [stats, table = saved_for(x, table), scale = saved_for(x, scale)](Gradients& grads, const Node& node) {
-                const Slot& slot = node.outputs[0];
-                if (!grads[0].defined())
-                  grads[0] = filled(slot.shape, 0, slot.dtype, slot.device);  // only peers used theirs
-                const Tensor grad = as_table(grads[0], 1), result = empty(grad.shape(), grad);
-                const Tensor sums = grads[1].defined() ? as_contiguous(grads[1]) : Tensor();
-                kernels(grad.device()).batch_norm_grad(result, grad, **stats, *table, *scale, sums);
-                return Gradients{from_table(result, grads[0].shape(), 1)};
-              });
-  Tensor moments, joined;
-  if (options.training) {
-    op->moments(early[1], table);
-    const Tensor& layer = running_mean.defined() ? running_mean : weight;
-    moments = peers ? Checkpoint::once([&] { return peers->all_gather(early[1], layer); }) : early[1];
-    joined = join(op, moments, x, running_mean, running_var, options);
-  } else {
-    joined = cat({running_mean.detach(), 1 / sqrt(running_var.detach() + options.eps)});
-  }
-  const bool needed = should_record(std::initializer_list<Tensor>{x, weight, bias});
-  *stats = Saved(joined, needed);
-
-  const Tensor out = empty(table.shape(), table);
-  op->batch_norm(out, joined, table, scale, shift);
-  return op.record(from_table(out, x.shape(), 1), {early[0], moments, weight, bias},
-                   [stats, table = Saved(table, needed), channels,
-                    peer_count = moments.defined() ? moments.size(0) : 0](const Tensor& grad, const Node& node) {
-                     const Tensor packed = with_strides(grad, channels_last(grad.shape()));
-                     if (!node.needs(1) && !node.needs(2) && !node.needs(3)) return Gradients{packed, {}, {}, {}};
-                     const Tensor sums = empty({2 * channels + 1}, DType::float64, grad.device());
-                     kernels(grad.device()).batch_norm_sums(sums, as_table(packed, 1), **stats, *table);
-                     const auto part = [&](std::int64_t i) {
-                       return sums.narrow(0, i * channels, channels).to(grad.dtype());
-                     };
-                     return Gradients{packed, sums.expand({peer_count, sums.numel()}), part(1), part(0)};
-                   });
+  const Tensor own = steps.own_moments(), &layer = running_mean.defined() ? running_mean : weight;
+  const Tensor moments = peers ? Checkpoint::once([&] { return peers->all_gather(own, layer); }) : own;
+  const bool sees_batch = peers || impl(x).batch.place == BatchMark::whole;
+  return steps.normalize(join(op, moments, x, running_mean, running_var, options), moments,
+                         sees_batch ? NodeKind::op : NodeKind::own_statistics);
 }
 
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <bitset>
 
+#include "engine/autograd/formula.h"
 #include "ops/math.h"
 #include "ops/op.h"
 
@@ -31,6 +32,8 @@ struct Plan {
       }
     }
   }
+
+  bool takes_batch(const Tensor& x) const { return x.dim() > 0 && reduces_batch(x, reduced[0], dropped.size() == 0); }
 
   std::bitset<Shape::max_size> reduced;
   Shape kept, dropped;     // the result's shape, with and without keepdim
@@ -80,12 +83,13 @@ Tensor extreme(const char* name, Reducer reducer, const Tensor& x, const Dims& d
   const Op op(name, x);
   const Plan plan(op, x, dims);
   op.require(plan.count > 0, "there is no element to choose in a tensor of shape {}.", x.shape());
-  const Tensor out = run(op, reducer, x, plan, keepdim).to(x.dtype());
-  return op.record(out, {x},
-                   [x = saved_for(x, x), out = saved_for(x, out), kept = plan.kept, dims](const Tensor& grad) {
-                     const Tensor chosen = (*x == (*out).reshape(kept)).to(grad.dtype());
-                     return Gradients{grad.reshape(kept) / sum(chosen, dims, true) * chosen};
-                   });
+  Tensor out = run(op, reducer, x, plan, keepdim).to(x.dtype());
+  op.record(out, {x}, [x = saved_for(x, x), out = saved_for(x, out), kept = plan.kept, dims](const Tensor& grad) {
+    const Tensor chosen = (*x == (*out).reshape(kept)).to(grad.dtype());
+    return Gradients{grad.reshape(kept) / sum(chosen, dims, true) * chosen};
+  });
+  if (plan.takes_batch(x)) mark_nonlinear(out, name);
+  return out;
 }
 
 Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
@@ -107,14 +111,31 @@ Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
 
 Tensor sum(const Tensor& x, const Dims& dims, bool keepdim) {
   const Op op("sum", x);
-  return sum_over(op, x, Plan(op, x, dims), keepdim, 1);
+  const Plan plan(op, x, dims);
+  Tensor out = sum_over(op, x, plan, keepdim, 1);
+  if (!plan.takes_batch(x)) return linear_in(out, x, [=](const Tensor& terms) { return sum(terms, dims, keepdim); });
+  mark_term(out, x, {});
+  return out;
 }
 
 Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
   const Op op("mean", x);
   op.require_floating({x});
   const Plan plan(op, x, dims);
-  return sum_over(op, x, plan, keepdim, static_cast<double>(plan.count));
+  const auto count = static_cast<double>(plan.count);
+  Tensor out = sum_over(op, x, plan, keepdim, count);
+  if (plan.takes_batch(x)) {
+    // Behind the first dimension, an earlier reduction may have taken the batch unseen.
+    mark_term(out, x, {impl(x).batch.place == BatchMark::inner ? Count::Kind::doubtful : Count::Kind::items, count});
+    return out;
+  }
+  linear_in(out, x, [=](const Tensor& terms) { return mean(terms, dims, keepdim); });
+  if (const Formula* inner = formula_of(x); inner != nullptr && inner->count && formula_of(out) != nullptr) {
+    Count nested = *inner->count;  // a mean of means over the batch has the product of their counts
+    nested.number *= count;
+    if (nested.kind < Count::Kind::sum) mark_term(out, x, nested);
+  }
+  return out;
 }
 
 Tensor var(const Tensor& x, const Dims& dims, VarOptions options) {
@@ -123,8 +144,10 @@ Tensor var(const Tensor& x, const Dims& dims, VarOptions options) {
   const Plan plan(op, x, dims);
   // The deviations sum to zero, so no gradient passes through the mean.
   const Tensor squares = floating_binary("var", functor::SquaredError{}, x, mean(x.detach(), dims, true));
-  return sum_over(op, squares, plan, options.keepdim,
-                  std::max(0.0, static_cast<double>(plan.count - options.correction)));
+  Tensor out =
+      sum_over(op, squares, plan, options.keepdim, std::max(0.0, static_cast<double>(plan.count - options.correction)));
+  if (plan.takes_batch(x)) mark_nonlinear(out, "var");
+  return out;
 }
 
 Tensor amax(const Tensor& x, const Dims& dims, bool keepdim) { return extreme("amax", Reducer::max, x, dims, keepdim); }
@@ -138,6 +161,7 @@ Tensor argmax(const Tensor& x, int dim, bool keepdim) {
   Tensor out = empty(keepdim ? plan.kept : plan.dropped, DType::int64, x.device());
   op->argmax(out, as_contiguous(is_floating(x.dtype()) ? x : x.to(DType::int64)),
              extent_around(x.shape(), op.dim(dim, x)));
+  follow_batch("argmax", NodeKind::op, {&out, 1}, {&x, 1});
   return out;
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "engine/autograd/formula.h"
 #include "ops/op.h"
 #include "ops/reduce.h"
 
@@ -35,8 +36,9 @@ Gradients unchanged(const Tensor& grad) { return {grad}; }
 
 Tensor Tensor::to(Device device) const {
   if (device == this->device()) return *this;
-  return record("to", copy_of(*this, device), {*this},
-                [source = this->device()](const Tensor& grad) { return Gradients{grad.to(source)}; });
+  const Tensor out = record("to", copy_of(*this, device), {*this},
+                            [source = this->device()](const Tensor& grad) { return Gradients{grad.to(source)}; });
+  return linear_in(out, *this, [device](const Tensor& x) { return x.to(device); });
 }
 
 Tensor Tensor::to(DType dtype) const {
@@ -44,15 +46,18 @@ Tensor Tensor::to(DType dtype) const {
   const Op op("cast", *this);
   Tensor out = empty_like(*this, dtype);
   copy_into(out, *this);
-  return op.record(out, {*this}, [source = this->dtype()](const Tensor& grad) { return Gradients{grad.to(source)}; });
+  op.record(out, {*this}, [source = this->dtype()](const Tensor& grad) { return Gradients{grad.to(source)}; });
+  return linear_in(out, *this, [dtype](const Tensor& x) { return x.to(dtype); });
 }
 
-Tensor Tensor::clone() const { return Op("clone", *this).record(copy_of(*this), {*this}, unchanged); }
+Tensor Tensor::clone() const {
+  return linear_in(Op("clone", *this).record(copy_of(*this), {*this}, unchanged), *this, std::identity());
+}
 
 Tensor Tensor::contiguous() const {
   if (is_contiguous(*this)) return *this;
   const Op op("contiguous", *this);
-  return op.record(as_contiguous(*this), {*this}, unchanged);
+  return linear_in(op.record(as_contiguous(*this), {*this}, unchanged), *this, std::identity());
 }
 
 Tensor Tensor::reshape(const Shape& shape) const {
@@ -68,8 +73,9 @@ Tensor Tensor::reshape(const Shape& shape) const {
           shape);
   const std::optional<Shape> steps = strides_as(*this, sizes);
   if (!steps) return contiguous().reshape(sizes);
-  return record("reshape", view(*this, sizes, *steps), {*this},
-                [source = this->shape()](const Tensor& grad) { return Gradients{grad.reshape(source)}; });
+  const Tensor out = record("reshape", view(*this, sizes, *steps), {*this},
+                            [source = this->shape()](const Tensor& grad) { return Gradients{grad.reshape(source)}; });
+  return linear_in(out, *this, [sizes](const Tensor& x) { return x.reshape(sizes); });
 }
 
 Tensor Tensor::flatten(int start_dim, int end_dim) const {
@@ -94,8 +100,10 @@ Tensor Tensor::permute(const Shape& dims) const {
   }
   require(dims.size() == shape().size() && seen + 1 == 1U << dim(),
           "permute: {} does not name each dimension of {} once.", dims, shape());
-  return record("permute", view(*this, sizes, steps), {*this},
-                [inverse](const Tensor& grad) { return Gradients{grad.permute(inverse)}; });
+  const Tensor out = record("permute", view(*this, sizes, steps), {*this},
+                            [inverse](const Tensor& grad) { return Gradients{grad.permute(inverse)}; });
+  if (dim() > 0 && inverse[0] != 0) move_batch(out, BatchMark::inner);
+  return linear_in(out, *this, [dims](const Tensor& x) { return x.permute(dims); });
 }
 
 Tensor Tensor::transpose(int dim0, int dim1) const {
@@ -112,11 +120,12 @@ Tensor Tensor::narrow(int dim, std::int64_t start, std::int64_t length) const {
   require(first >= 0 && length >= 0 && length <= size(d) - first,
           "narrow: {} elements from {} do not fit in dimension {} of {}.", length, start, dim, shape());
   const Tensor out = view(*this, with_size(shape(), d, length), strides(*this), first * strides(*this)[d]);
-  return record("narrow", out, {*this}, [source = shape(), d, first, length](const Tensor& grad) {
+  record("narrow", out, {*this}, [source = shape(), d, first, length](const Tensor& grad) {
     const Tensor whole = filled(source, 0, grad.dtype(), grad.device());
     copy_into(whole.narrow(d, first, length), grad);
     return Gradients{whole};
   });
+  return linear_in(out, *this, [=](const Tensor& x) { return x.narrow(d, first, length); });
 }
 
 Tensor Tensor::operator[](std::int64_t row) const {
@@ -128,13 +137,15 @@ Tensor Tensor::operator[](std::int64_t row) const {
 Tensor Tensor::squeeze(int dim) const {
   if (this->dim() == 0 && (dim == 0 || dim == -1)) return *this;
   const int d = wrap_dim("squeeze", dim, shape());
-  return size(d) == 1 ? reshape(without_dim(shape(), d)) : *this;
+  if (size(d) != 1) return *this;
+  return move_batch(reshape(without_dim(shape(), d)), d == 0 ? BatchMark::row : BatchMark::first);
 }
 
 Tensor Tensor::unsqueeze(int dim) const {
   const int rank = this->dim() + 1;
   require(dim >= -rank && dim < rank, "unsqueeze: a tensor of shape {} cannot get a dimension {}.", shape(), dim);
-  return reshape(with_dim(shape(), dim < 0 ? dim + rank : dim, 1));
+  const int d = dim < 0 ? dim + rank : dim;
+  return move_batch(reshape(with_dim(shape(), d, 1)), d == 0 ? BatchMark::inner : BatchMark::first);
 }
 
 Tensor Tensor::expand(const Shape& shape) const {
@@ -151,9 +162,12 @@ Tensor Tensor::expand(const Shape& shape) const {
     steps.set(i, sizes[i] == own && i >= added ? strides(*this)[i - added] : 0);
     if (sizes[i] != own) spread.list.push_back(i);
   }
-  return record("expand", view(*this, sizes, steps), {*this}, [source = this->shape(), spread](const Tensor& grad) {
-    return Gradients{(spread.list.size() == 0 ? grad : sum(grad, spread, true)).reshape(source)};
-  });
+  const Tensor out =
+      record("expand", view(*this, sizes, steps), {*this}, [source = this->shape(), spread](const Tensor& grad) {
+        return Gradients{(spread.list.size() == 0 ? grad : sum(grad, spread, true)).reshape(source)};
+      });
+  if (added > 0) move_batch(out, BatchMark::inner);
+  return linear_in(out, *this, [sizes](const Tensor& x) { return x.expand(sizes); });
 }
 
 }  // namespace shoal

@@ -20,7 +20,7 @@ namespace detail {
 namespace {
 
 // A gradient from another thread, which waits until its node runs.
-struct Letter {
+struct Delivery {
   std::size_t sender, slot;  // the sender's position in the order
   Tensor grad;
 };
@@ -33,13 +33,14 @@ struct Step {
   std::atomic<int> waiting = 0;  // edges to this node whose source has not run yet
   int hook_turn = -1;
   Gradients grads;
-  std::vector<Letter> mail;
+  std::vector<Delivery> deliveries;
 };
 
 void check_fits(const Tensor& grad, const Slot& slot, std::string_view source) {
   require(grad.shape() == slot.shape && grad.dtype() == slot.dtype && grad.device() == slot.device,
-          "backward: {} gave a gradient that is {} {} on {}, for a tensor that is {} {} on {}.", source, grad.dtype(),
-          grad.shape(), grad.device(), slot.dtype, slot.shape, slot.device);
+          "backward: {} gave a gradient that is {} {} on {}, for a tensor that is {} {} on {}. If a module was moved "
+          "with to(), run its forward pass again.",
+          source, grad.dtype(), grad.shape(), grad.device(), slot.dtype, slot.shape, slot.device);
 }
 
 // sum += grad, without changing a tensor that anything else can see.
@@ -52,15 +53,22 @@ void accumulate(Tensor& sum, Tensor grad) {
   add_into(sum, grad);
 }
 
+bool runs_early(const Node& node) { return node.kind == NodeKind::leaf || node.kind == NodeKind::bucket; }
+
+}  // namespace
+
 class Pass {
  public:
-  Pass(Edge root, bool retain_graph) : root_(std::move(root)), retain_graph_(retain_graph) { plan(); }
+  explicit Pass(std::vector<Root> roots, bool retain_graph) : roots_(std::move(roots)), retain_graph_(retain_graph) {}
 
-  void run(Tensor grad) {
+  void run() {
+    plan();
+    tell_observers();
     if (listening()) report([&](Listener& listener) { listener.graph(order_); });
-    const auto watched = std::find_if(order_.begin(), order_.end(), [](Node* node) { return node->watch != nullptr; });
-    if (watched != order_.end()) observer_ = (*watched)->watch->begin(order_, grad);
-    steps_.at(root_.node.get()).grads[root_.slot] = std::move(grad);
+    for (Root& root : roots_) {
+      root.tensor = {};
+      accumulate(steps_.at(root.edge.node.get()).grads[root.edge.slot], std::move(root.grad));
+    }
     FirstFailure failure;
     fork_join(threads_.size(), [&](std::size_t i) {
       if (failure.guard([&] { run_nodes_of(threads_[i]); })) return;
@@ -68,39 +76,77 @@ class Pass {
       progress_.notify();
     });
     failure.rethrow();
-    if (observer_) observer_->finish();
+    for (const auto& observer : observers_) observer->finish();
+  }
+
+  bool on_one_thread() const { return threads_.size() == 1; }
+
+  // The sum that this thread's gradients for an input go to, which nothing else can see.
+  Tensor own_sum(const Node& node, std::size_t input) {
+    const Edge& edge = node.inputs[input];
+    Step &from = steps_.at(&node), &to = steps_.at(edge.node.get());
+    const std::lock_guard lock(deliveries_mutex_);
+    Tensor* sum = &to.grads[edge.slot];
+    if (to.thread != from.thread) {
+      const auto own = std::ranges::find_if(to.deliveries, [&](const Delivery& delivery) {
+        return delivery.slot == edge.slot && steps_.at(order_[delivery.sender]).thread == from.thread;
+      });
+      sum = own != to.deliveries.end() ? &own->grad
+                                       : &to.deliveries.emplace_back(Delivery{from.position, edge.slot, {}}).grad;
+    }
+    const Slot& slot = edge.node->outputs[edge.slot];
+    if (!sum->defined()) *sum = filled(slot.shape, 0, slot.dtype, slot.device);
+    if (!is_sole_owner(*sum)) *sum = copy_of(*sum);
+    return *sum;
   }
 
  private:
   void plan() {
-    std::pmr::vector<Node*> found({root_.node.get()}, &arena_);
-    steps_[found[0]];
+    std::pmr::vector<Node*> found(&arena_);
+    for (const Root& root : roots_) {
+      if (steps_.try_emplace(root.edge.node.get()).second) found.push_back(root.edge.node.get());
+    }
     for (std::size_t i = 0; i < found.size(); ++i) {
       require(!found[i]->released,
               "backward: an earlier backward() has freed this graph (at {}). Run the forward pass again, or give the "
               "first call {{.retain_graph = true}}.",
               found[i]->name);
       for (const Edge& edge : found[i]->inputs) {
-        if (edge.node && steps_[edge.node.get()].consumers++ == 0) found.push_back(edge.node.get());
+        if (!edge.node) continue;
+        const auto [entry, is_new] = steps_.try_emplace(edge.node.get());
+        ++entry->second.consumers;
+        if (is_new) found.push_back(edge.node.get());
       }
     }
     for (auto& entry : steps_) entry.second.waiting = entry.second.consumers;
     std::stable_sort(found.begin(), found.end(), [](Node* a, Node* b) { return a->sequence > b->sequence; });
 
-    // A leaf goes right after its last consumer, so its gradient is complete as early as it can be.
-    if (found[0]->as_leaf()) place(*found[0], thread_number());
     for (Node* node : found) {
-      if (node->as_leaf()) continue;
-      place(*node, node->thread);
-      for (const Edge& edge : node->inputs) {
-        const bool leaf = edge.node && edge.node->as_leaf();
-        if (leaf && --steps_.at(edge.node.get()).consumers == 0) place(*edge.node, node->thread);
-      }
+      if (runs_early(*node) && steps_.at(node).waiting > 0) continue;  // its last consumer places it
+      place(*node, node->as_leaf() ? thread_number() : node->thread);
     }
     // The caller keeps its own nodes, and worker i gets those of task i again.
     std::sort(threads_.begin(), threads_.end(), [own = thread_number()](std::uint64_t a, std::uint64_t b) {
       return std::pair(a != own, a) < std::pair(b != own, b);
     });
+  }
+
+  void tell_observers() {
+    std::vector<Observer*> found;
+    for (const Node* node : order_) {
+      if (node->observer && std::ranges::count(found, node->observer->owner(), &Observer::owner) == 0)
+        found.push_back(node->observer.get());
+    }
+    if (found.empty()) return;
+    const std::vector<Root> given = roots_;  // keeps the nodes of the order alive
+    for (Observer* observer : found) observers_.push_back(observer->begin(order_, roots_));
+    const auto node_of = [](const Root& root) { return root.edge.node.get(); };
+    if (std::ranges::equal(given, roots_, {}, node_of, node_of)) return;
+    steps_.clear();
+    order_.clear();
+    threads_.clear();
+    hook_turns_ = 0;
+    plan();
   }
 
   void place(Node& node, std::uint64_t thread) {
@@ -111,14 +157,19 @@ class Pass {
     if (!node.hooks.empty()) step.hook_turn = hook_turns_++;
     order_.push_back(&node);
     if (std::find(threads_.begin(), threads_.end(), thread) == threads_.end()) threads_.push_back(thread);
+    // A leaf goes right after its last consumer, so its gradient is complete as early as it can be. So does a bucket.
+    for (const Edge& edge : node.inputs) {
+      if (edge.node && runs_early(*edge.node) && --steps_.at(edge.node.get()).consumers == 0)
+        place(*edge.node, edge.node->as_leaf() ? thread : edge.node->thread);
+    }
   }
 
   // No thread can wait for ever: the earliest node that has not run waits for nothing.
   void run_nodes_of(std::uint64_t thread) {
-    TaskContext& state = task_context();
-    const Scoped no_grad(state.recording, false);
-    const Scoped inside(state.in_backward, true);
-    const Scoped alone(state.whole_pass, threads_.size() == 1);
+    TaskContext& context = task_context();
+    const Scoped no_grad(context.recording, false);
+    const Scoped inside(context.in_backward, true);
+    const Scoped current(context.pass, this);
     for (Node* node : order_) {
       Step& step = steps_.at(node);
       if (step.thread != thread) continue;
@@ -128,16 +179,17 @@ class Pass {
         progress_.wait_until(ready);
       }
       if (failed_) return;
-      const Scoped device(state.device, node->outputs[0].device);
-      const Scoped threads(state.threads, node->as_leaf() && state.whole_pass ? state.threads : node->threads);
+      const Scoped device(context.device, node->outputs[0].device);
+      const Scoped threads(context.threads, node->as_leaf() && on_one_thread() ? context.threads : node->threads);
       run_node(*node, step);
     }
   }
 
   void run_node(Node& node, Step& step) {
     const Span span({Activity::gradient, node.name, node.outputs[0].device});
-    std::stable_sort(step.mail.begin(), step.mail.end(), [](auto& a, auto& b) { return a.sender < b.sender; });
-    for (Letter& letter : step.mail) accumulate(step.grads[letter.slot], std::move(letter.grad));
+    std::stable_sort(step.deliveries.begin(), step.deliveries.end(),
+                     [](auto& a, auto& b) { return a.sender < b.sender; });
+    for (Delivery& delivery : step.deliveries) accumulate(step.grads[delivery.slot], std::move(delivery.grad));
     if (step.hook_turn >= 0) run_hooks(node, step.grads);
 
     const bool any = std::any_of(step.grads.begin(), step.grads.end(), [](auto& grad) { return grad.defined(); });
@@ -146,7 +198,7 @@ class Pass {
             results.size(), node.inputs.size());
     step.grads.clear();
     if (!retain_graph_) node.release();
-    if (observer_) observer_->ran(node);
+    for (const auto& observer : observers_) observer->ran(node);
 
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (node.needs(i)) deliver(std::move(results[i]), node.inputs[i], node, step);
@@ -173,14 +225,14 @@ class Pass {
       if (to.thread == from.thread) {
         accumulate(to.grads[edge.slot], std::move(grad));
       } else {
-        const std::lock_guard lock(mail_mutex_);
-        to.mail.push_back({from.position, edge.slot, std::move(grad)});
+        const std::lock_guard lock(deliveries_mutex_);
+        to.deliveries.push_back({from.position, edge.slot, std::move(grad)});
       }
     }
     --to.waiting;
   }
 
-  Edge root_;
+  std::vector<Root> roots_;
   bool retain_graph_;
   std::array<std::byte, 4096> room_;  // so that planning a small graph allocates nothing
   std::pmr::monotonic_buffer_resource arena_{room_.data(), room_.size()};
@@ -190,12 +242,39 @@ class Pass {
   int hook_turns_ = 0;  // hooks run one at a time, in the order
   std::atomic<int> hooks_done_ = 0;
   std::atomic<bool> failed_ = false;
-  std::mutex mail_mutex_;
+  std::mutex deliveries_mutex_;
   Signal progress_;
-  std::unique_ptr<PassObserver> observer_;
+  std::vector<std::unique_ptr<PassObserver>> observers_;
 };
 
-}  // namespace
+void run_backward(std::vector<Root> roots, bool retain_graph) {
+  require(!task_context().in_backward, "backward: called from a hook or a gradient, inside another backward pass.");
+  if (roots.empty()) return;
+  const Span span({Activity::phase, "backward", roots[0].grad.device()});
+  Pass(std::move(roots), retain_graph).run();
+}
+
+bool add_to_leaf(const Node& node, std::size_t input, FunctionRef<void(const Tensor& sum)> add) {
+  Leaf* leaf = node.inputs[input].node->as_leaf();
+  // A hook must see the pass's own part, and several threads would add in the order of arrival.
+  if (!leaf || !leaf->hooks.empty() || !task_context().pass->on_one_thread()) return false;
+  const std::lock_guard lock(leaf->mutex);
+  const Tensor& sum = leaf->grad;
+  if (leaf->frozen || !sum.defined() || !is_sole_owner(sum) || !is_contiguous(sum)) return false;
+  if (sum.dtype() != node.outputs[0].dtype || sum.device() != node.outputs[0].device) return false;  // moved since
+  add(sum);
+  report_role(sum, Role::gradient);
+  return true;
+}
+
+void add_to_input(const Node& node, std::size_t input, FunctionRef<void(const Tensor& sum)> add) {
+  const Tensor sum = task_context().pass->own_sum(node, input);
+  require(sum.dtype() == node.outputs[0].dtype && sum.device() == node.outputs[0].device,
+          "backward: the input of {} has become {} on {}. If a module was moved with to(), run its forward pass again.",
+          node.name, sum.dtype(), sum.device());
+  add(sum);
+}
+
 }  // namespace detail
 
 void Tensor::backward(const Tensor& grad, BackwardOptions options) const {
@@ -203,19 +282,20 @@ void Tensor::backward(const Tensor& grad, BackwardOptions options) const {
   require(requires_grad(),
           "backward: the tensor has no graph. It was computed under NoGrad, or from tensors of which none requires a "
           "gradient.");
-  require(!task_context().in_backward, "backward: called from a hook or a gradient, inside another backward pass.");
   require(grad.defined() || numel() == 1,
           "backward: the tensor has shape {}, not one element. Reduce it with sum() or mean(), or pass its gradient.",
           shape());
   require(!grad.defined() || grad.shape() == shape(), "backward: the gradient has shape {}, but the tensor has {}.",
           grad.defined() ? grad.shape() : shape(), shape());
-  const Span span({Activity::phase, "backward", device()});
   Tensor seed = grad.defined() ? grad.detach() : filled(shape(), 1, dtype(), device());
   if (seed.dtype() != dtype() || seed.device() != device()) {
     seed = empty(shape(), *this);
     copy_into(seed, grad);
+    impl(seed).storage->is_partial = is_partial(grad);
   }
-  Pass(impl(*this).edge, options.retain_graph).run(std::move(seed));
+  std::vector<Root> roots;
+  roots.push_back({impl(*this).edge, std::move(seed), *this});
+  run_backward(std::move(roots), options.retain_graph);
 }
 
 }  // namespace shoal

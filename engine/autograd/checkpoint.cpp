@@ -118,6 +118,7 @@ Tensor Checkpoint::once(FunctionRef<Tensor()> compute) {
 Tensor autograd::checkpoint(std::function<Tensor(const Tensor&)> body, const Tensor& input) {
   detail::require(body != nullptr, "checkpoint: the body is empty.");
   if (!detail::task_context().recording) return body(input);
+  detail::generator();  // settles a new thread's stream, which the second run must find as the first did
   return std::make_shared<detail::Checkpoint>(std::move(body), input)->run(input);
 }
 

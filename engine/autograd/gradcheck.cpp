@@ -101,8 +101,8 @@ void autograd::gradcheck(Function function, const std::vector<Tensor>& inputs) {
     for (std::size_t k = checked.size(); k-- > 0;) leaves[checked[k]].set_grad(grads[k]);
   });
   // Every evaluation draws the same random numbers.
-  const Function repeatable = [&, start = task_context().generator](const std::vector<Tensor>& arguments) {
-    task_context().generator = start;
+  const Function repeatable = [&, start = generator()](const std::vector<Tensor>& arguments) {
+    generator() = start;
     return function(arguments);
   };
   for (const std::size_t i : checked) {

@@ -42,17 +42,6 @@ Gradients Leaf::backward(Gradients& grads) {
   return {};
 }
 
-bool add_to_leaf(const Node& node, std::size_t input, FunctionRef<void(const Tensor& sum)> add) {
-  Leaf* leaf = node.inputs[input].node->as_leaf();
-  // A hook must see the pass's own part, and several threads would add in the order of arrival.
-  if (!leaf || !leaf->hooks.empty() || !task_context().whole_pass) return false;
-  const std::lock_guard lock(leaf->mutex);
-  if (leaf->frozen || !leaf->grad.defined() || !is_sole_owner(leaf->grad) || !is_contiguous(leaf->grad)) return false;
-  add(leaf->grad);
-  report_role(leaf->grad, Role::gradient);
-  return true;
-}
-
 Leaf& leaf_of(const char* op, const Tensor& tensor) {
   TensorImpl& self = impl(tensor);
   if (!self.edge.node) {
@@ -77,9 +66,9 @@ std::uint64_t thread_number() {
 }
 
 Saved::Saved(const Tensor& tensor, bool needed) {
-  const TaskContext& state = task_context();
-  if (!needed || !state.recording || !tensor.defined()) return;
-  if (state.checkpoint) recompute_ = state.checkpoint->save(tensor);
+  const TaskContext& context = task_context();
+  if (!needed || !context.recording || !tensor.defined()) return;
+  if (context.checkpoint) recompute_ = context.checkpoint->save(tensor);
   if (recompute_) return;
   tensor_ = tensor.detach();
   version_ = impl(tensor).storage->version;
@@ -98,30 +87,37 @@ Tensor Saved::operator*() const {
 
 bool should_record(std::span<const Tensor> inputs) {
   const auto tracked = [](const Tensor& input) { return input.defined() && impl(input).requires_grad; };
-  if (listening()) {  // every op comes here, under NoGrad too
-    for (const Tensor& input : inputs) {
-      if (tracked(input) && impl(input).edge.node->as_leaf()) report_role(input, Role::parameter);
-    }
-  }
-  const TaskContext& state = task_context();
-  if (state.recording && state.checkpoint) state.checkpoint->use(inputs);
-  return state.recording && std::any_of(inputs.begin(), inputs.end(), tracked);
+  return std::any_of(inputs.begin(), inputs.end(), tracked) && task_context().recording;
 }
 
-void connect(const std::shared_ptr<Node>& node, std::string name, std::span<const Tensor> inputs,
+void note_op(std::string_view name, NodeKind kind, std::span<const Tensor> outputs, std::span<const Tensor> inputs) {
+  const TaskContext& context = task_context();
+  if (context.recording && context.checkpoint) context.checkpoint->use(inputs);
+  bool knows_batch = kind == NodeKind::collective;
+  for (const Tensor& input : inputs) {
+    if (!input.defined()) continue;
+    const TensorImpl& self = impl(input);
+    knows_batch = knows_batch || self.formula || self.batch.place != BatchMark::unknown;
+    if (listening() && self.requires_grad && self.edge.node->as_leaf()) report_role(input, Role::parameter);
+  }
+  if (knows_batch) follow_batch(name, kind, outputs, inputs);
+}
+
+void connect(const std::shared_ptr<Node>& node, std::string_view name, NodeKind kind, std::span<const Tensor> inputs,
              std::span<const Tensor> outputs) {
-  TaskContext& state = task_context();
-  node->name = std::move(name);
+  TaskContext& context = task_context();
+  node->kind = kind;
+  node->name = name;
   node->inputs.reserve(inputs.size());
   for (const Tensor& input : inputs) {
     const bool tracked = input.defined() && impl(input).requires_grad;
     node->inputs.push_back(tracked ? impl(input).edge : Edge{});
-    if (tracked) state.clock = std::max(state.clock, impl(input).edge.node->sequence);
+    if (tracked) context.clock = std::max(context.clock, impl(input).edge.node->sequence);
   }
-  node->sequence = ++state.clock;
+  node->sequence = ++context.clock;
   node->thread = thread_number();
-  node->threads = state.threads;
-  node->watch = state.watch;
+  node->threads = context.threads;
+  if (context.scope) node->observer = context.scope->observer;
   node->outputs.reserve(outputs.size());
   for (const Tensor& output : outputs) {
     TensorImpl& self = impl(output);
@@ -207,7 +203,7 @@ Tensor autograd::function(std::string name, const std::vector<Tensor>& inputs, s
     // A gradient may be shared between nodes, and users may change theirs in place.
     return backward(detail::is_sole_owner(grads[0]) ? grads[0] : detail::copy_of(grads[0]), arguments, *result);
   };
-  detail::record_many(std::move(name), {&output, 1}, inputs, std::move(gradient));
+  detail::record_many(name, {&output, 1}, inputs, std::move(gradient));
   return output;
 }
 

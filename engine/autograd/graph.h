@@ -9,6 +9,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "engine/function_ref.h"
@@ -32,6 +33,14 @@ struct Hook {
   std::function<Tensor(const Tensor&)> call;
 };
 
+enum class NodeKind : char {
+  op,
+  leaf,
+  bucket,          // it sums the gradients of several leaves, and so runs as early as they would
+  collective,      // all ranks must run it together
+  own_statistics,  // a BatchNorm that saw this shard's rows alone
+};
+
 class Leaf;
 
 class Node {
@@ -45,32 +54,47 @@ class Node {
   virtual Gradients backward(Gradients& grads) = 0;
   // Drops what backward() needs.
   virtual void release() {}
-  virtual Leaf* as_leaf() { return nullptr; }
+  // Null if it is another kind.
+  Leaf* as_leaf();
   // Whether anything wants the gradient of this input.
   bool needs(std::size_t input) const { return inputs[input].node != nullptr; }
 
-  std::string name;
+  NodeKind kind = NodeKind::op;
+  std::string name;  // for messages and traces only
   std::vector<Edge> inputs;
   std::vector<Slot> outputs;
   std::vector<std::shared_ptr<Hook>> hooks;
-  std::shared_ptr<Watch> watch;  // see watch.h
-  std::uint64_t sequence = 0;    // above that of its inputs, and of the nodes that its task recorded earlier
-  std::uint64_t thread = 0;      // which recorded it
-  int threads = 0;               // that task's share of the CPU threads
+  std::shared_ptr<Observer> observer;  // see observer.h
+  std::uint64_t sequence = 0;          // above that of its inputs, and of the nodes that its task recorded earlier
+  std::uint64_t thread = 0;            // which recorded it
+  int threads = 0;                     // that task's share of the CPU threads
   bool released = false;
 };
 
 // The end of the graph for a tensor that no op made: it sums and keeps the gradient.
 class Leaf final : public Node {
  public:
+  Leaf() { kind = NodeKind::leaf; }
   Gradients backward(Gradients& grads) override;
-  Leaf* as_leaf() override { return this; }
 
   std::mutex mutex;  // passes on several threads may share a parameter
   Tensor grad;
-  bool frozen = false;  // since the graph was recorded
-  Shape strides;        // the tensor's, so that an optimizer can walk both as flat arrays
+  bool frozen = false;        // since the graph was recorded
+  bool is_parameter = false;  // of a module
+  bool holds_rows = false;    // it is a shard of the batch, and so each rank's gradient is complete
+  Shape strides;              // the tensor's, so that an optimizer can walk both as flat arrays
 };
+
+inline Leaf* Node::as_leaf() { return kind == NodeKind::leaf ? static_cast<Leaf*>(this) : nullptr; }
+
+// Where a backward pass starts, and the gradient there.
+struct Root {
+  Edge edge;
+  Tensor grad;
+  Tensor tensor{};  // whose edge it is, if that is still at hand
+};
+// One backward pass from all the roots, which may share a graph.
+void run_backward(std::vector<Root> roots, bool retain_graph = false);
 
 // The tensor's Leaf, made if need be and brought up to date with its layout; an Error that names `op` if an op made it.
 Leaf& leaf_of(const char* op, const Tensor& tensor);
@@ -78,6 +102,10 @@ Leaf& leaf_of(const char* op, const Tensor& tensor);
 // For a node's backward() that can add an input's gradient to a sum more cheaply than write it out. If the input is a
 // leaf with a row-major sum from earlier passes, and only rounding could tell, this calls add(sum) and is true.
 bool add_to_leaf(const Node& node, std::size_t input, FunctionRef<void(const Tensor& sum)> add);
+
+// The same for a node whose gradient is zero but for a small part, as a slice's is. Calls add(sum) on what this pass
+// has summed for the input so far, or on zeros. The node then returns no gradient for that input.
+void add_to_input(const Node& node, std::size_t input, FunctionRef<void(const Tensor& sum)> add);
 
 // A number for this thread. Threads that first ask later get higher ones.
 std::uint64_t thread_number();
@@ -99,8 +127,11 @@ class Saved {
 
 // Whether an op on these inputs is recorded. Undefined inputs are allowed.
 bool should_record(std::span<const Tensor> inputs);
+// Tells a trace and a checkpoint of an op's inputs, and passes on to its outputs what they know of the batch.
+void note_op(std::string_view name, NodeKind kind, std::span<const Tensor> outputs, std::span<const Tensor> inputs);
+void follow_batch(std::string_view op, NodeKind kind, std::span<const Tensor> outputs, std::span<const Tensor> inputs);
 // Puts `node` between the inputs and the outputs, which must be new handles.
-void connect(const std::shared_ptr<Node>& node, std::string name, std::span<const Tensor> inputs,
+void connect(const std::shared_ptr<Node>& node, std::string_view name, NodeKind kind, std::span<const Tensor> inputs,
              std::span<const Tensor> outputs);
 
 // A node whose backward() is a lambda: Gradients(Gradients& grads, const Node& node).
@@ -122,22 +153,25 @@ class LambdaNode final : public Node {
 
 // Records an op with several outputs. `gradient` must capture tensors only as Saved.
 template <class Gradient>
-void record_many(std::string name, std::span<const Tensor> outputs, std::span<const Tensor> inputs, Gradient gradient) {
-  if (!should_record(inputs)) return;
-  connect(std::make_shared<LambdaNode<Gradient>>(std::move(gradient)), std::move(name), inputs, outputs);
+void record_many(std::string_view name, std::span<const Tensor> outputs, std::span<const Tensor> inputs,
+                 Gradient gradient, NodeKind kind = NodeKind::op) {
+  note_op(name, kind, outputs, inputs);
+  if (should_record(inputs))
+    connect(std::make_shared<LambdaNode<Gradient>>(std::move(gradient)), name, kind, inputs, outputs);
 }
 
 // Records an op with one output, and returns that. `gradient` takes (grad) or (grad, node).
 template <class Gradient>
-Tensor record(const char* name, Tensor output, std::initializer_list<Tensor> inputs, Gradient gradient) {
-  if (!should_record(inputs)) return output;
-  record_many(name, {&output, 1}, inputs, [gradient = std::move(gradient)](Gradients& grads, const Node& node) {
+Tensor record(const char* name, Tensor output, std::initializer_list<Tensor> inputs, Gradient gradient,
+              NodeKind kind = NodeKind::op) {
+  auto of_first = [gradient = std::move(gradient)](Gradients& grads, const Node& node) {
     if constexpr (std::is_invocable_v<const Gradient&, const Tensor&>) {
       return gradient(grads[0]);
     } else {
       return gradient(grads[0], node);
     }
-  });
+  };
+  record_many(name, {&output, 1}, inputs, std::move(of_first), kind);
   return output;
 }
 

@@ -3,27 +3,32 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 
-#include "engine/tensor.h"
+#include "engine/autograd/graph.h"
 
 namespace shoal::detail {
 
+// Follows one pass.
 class PassObserver {
  public:
   virtual ~PassObserver() = default;
   // After each node, on the thread that ran it.
-  virtual void ran(const Node& node) = 0;
+  virtual void ran(Node& node) = 0;
   // After the last node, unless the pass has failed.
   virtual void finish() = 0;
 };
 
-// A mark on a node. The first that a pass finds speaks for all.
-class Watch {
+// What a node may carry. A pass calls begin() on one observer of each owner that it finds.
+class Observer {
  public:
-  virtual ~Watch() = default;
-  // The pass will run these nodes in this order. Its root's gradient may be replaced.
-  virtual std::unique_ptr<PassObserver> begin(std::span<Node* const> order, Tensor& root_grad) = 0;
+  virtual ~Observer() = default;
+  virtual const void* owner() const = 0;
+  // The pass will run these nodes in this order. Its roots may be replaced, by others that lead to the same leaves.
+  virtual std::unique_ptr<PassObserver> begin(std::span<Node* const> order, std::span<Root> roots) = 0;
+  // An optimizer is about to step on the gradient of this observer's leaf.
+  virtual void stepping(const Leaf& /*leaf*/, double /*lr*/) {}
 };
 
 }  // namespace shoal::detail

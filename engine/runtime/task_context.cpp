@@ -18,6 +18,8 @@ detail::TaskContext& detail::task_context() {
   return state;
 }
 
+detail::Generator& detail::generator() { return task_context().generator; }
+
 Device current_device() { return task_context().device; }
 
 DeviceGuard::DeviceGuard(Device device) : previous_(current_device()) {
@@ -34,7 +36,7 @@ void manual_seed(std::uint64_t seed) { task_context().generator = {.key = seed};
 constexpr std::uint64_t rng_format = 1;
 
 Tensor get_rng_state() {
-  const detail::Generator& generator = task_context().generator;
+  const detail::Generator& generator = detail::generator();
   const std::array words{rng_format, generator.key, generator.offset, generator.forks};
   return detail::from_host(words.data(), {4}, DType::int64, "cpu");
 }

@@ -1,4 +1,8 @@
-// Everything that is "current" on a thread. A task gets a state of its own, even when its caller's thread runs it.
+// Everything that is "current" on a thread. A task gets a context of its own, even when its caller's thread runs it.
+//
+// One rule says what is inherited. Work that is done for a caller goes on inside the caller's scopes, in the caller's
+// modes: a task starts with them, and a checkpoint's second run has those of its first. The device, the random stream
+// and the share of the threads belong to one task; its checkpoints and its nodes in a backward pass use them again.
 #pragma once
 
 #include <cstdint>
@@ -11,26 +15,45 @@
 namespace shoal::detail {
 
 class Checkpoint;
-class Peers;
-class Watch;
+class Observer;
+class Pass;
+
+// What a layer above the engine makes current during a call. It derives its own type, and finds it by innermost().
+class Scope {
+ public:
+  virtual ~Scope() = default;
+
+  std::shared_ptr<Observer> observer;  // goes on every node that is recorded inside; the outer scope's, unless set
+  std::shared_ptr<Scope> outer;
+  int task_depth = 0;  // of the task that entered it
+};
 
 struct TaskContext {
-  Device device = "cpu";
-  Generator generator{};
-  int threads = 0;  // this task's share of the CPU threads; 0 outside a task, for all of them
+  // Inherited.
   bool recording = true;
   bool in_backward = false;
-  bool whole_pass = false;           // this thread runs all the nodes of its backward pass
-  bool replaying = false;            // a checkpoint's second run: forward must not change any state again
-  std::uint64_t clock = 0;           // the sequence number of the latest node
+  bool replaying = false;          // a checkpoint's second run: forward must not change any state again
+  std::shared_ptr<Scope> scope{};  // the innermost
+  std::uint64_t clock = 0;         // the sequence number of the latest node
+
+  // The task's own.
+  Device device = "cpu";
+  Generator generator{};
+  bool needs_stream = false;         // a new thread's generator is not derived from the seed yet
+  int threads = 0;                   // this task's share of the CPU threads; 0 outside a task, for all of them
+  int task_depth = 0;                // how many tasks enclose this one
   Checkpoint* checkpoint = nullptr;  // takes over what ops save
-  Peers* peers = nullptr;            // with whom BatchNorm joins its statistics
-  std::shared_ptr<void> replicas{};  // what a checkpoint's body may refer to, and so must keep alive
-  std::shared_ptr<Watch> watch{};    // goes on every node that is recorded
-  bool below_peers = false;          // in a task of a caller that has peers, whom the task cannot reach
+  Pass* pass = nullptr;              // the backward pass whose nodes this thread is running
+
+  TaskContext for_task(Device own_device, Generator stream, int share_of_threads) const {
+    return {recording, in_backward, replaying,        scope,         clock, own_device,
+            stream,    false,       share_of_threads, task_depth + 1};
+  }
 };
 
 TaskContext& task_context();
+// This thread's generator. Use it, not the member, to draw, to fork or to keep a place.
+Generator& generator();
 
 // Gives a variable another value while it lives.
 template <class T>
@@ -46,5 +69,23 @@ class Scoped {
   T& variable_;
   T previous_;
 };
+
+// Makes `scope` the innermost while the result lives.
+[[nodiscard]] inline Scoped<std::shared_ptr<Scope>> enter(std::shared_ptr<Scope> scope) {
+  TaskContext& context = task_context();
+  scope->outer = context.scope;
+  scope->task_depth = context.task_depth;
+  if (!scope->observer && scope->outer) scope->observer = scope->outer->observer;
+  return {context.scope, std::move(scope)};
+}
+
+// The first scope of this type from `scope` outwards, or null.
+template <class T>
+T* innermost(Scope* scope = task_context().scope.get()) {
+  for (; scope != nullptr; scope = scope->outer.get()) {
+    if (auto* found = dynamic_cast<T*>(scope)) return found;
+  }
+  return nullptr;
+}
 
 }  // namespace shoal::detail

@@ -118,17 +118,9 @@ void run_tasks(const std::vector<Device>& devices, Job task, const char* role) {
   states.reserve(devices.size());
   for (const Device device : devices) {
     backend(device);  // if a GPU is missing, no task starts
-    states.push_back({.device = device,
-                      .generator = caller.generator.child(states.size()),
-                      .threads = threads,
-                      .recording = caller.recording,
-                      .in_backward = caller.in_backward,
-                      .replaying = caller.replaying,
-                      .clock = caller.clock,
-                      .replicas = caller.replicas,
-                      .below_peers = caller.below_peers || caller.peers != nullptr});
+    states.push_back(caller.for_task(device, generator().child(states.size()), threads));
   }
-  ++caller.generator.forks;
+  ++generator().forks;
 
   FirstFailure failure;
   fork_join(devices.size(), [&](std::size_t i) {

@@ -88,7 +88,7 @@ std::unordered_set<const ForwardCall*> escaping_calls(std::span<Node* const> ord
   std::unordered_set<const Node*> reached{order.front()};
   for (const Node* node : order) {
     if (!reached.contains(node)) continue;
-    const auto* mark = dynamic_cast<const Mark*>(node->watch.get());
+    const auto* mark = dynamic_cast<const Mark*>(node->observer.get());
     if (mark != nullptr && mark->call && mark->call->from_loss) calls.insert(&*mark->call);
     if (node->name == joined_loss) continue;
     for (const Edge& edge : node->inputs) reached.insert(edge.node.get());
@@ -129,7 +129,7 @@ class GradientSync final : public PassObserver {
   // After a failure, nothing may go on writing to gradients that the user can see.
   ~GradientSync() override { wait_for_buckets(); }
 
-  void ran(const Node& node) override {
+  void ran(Node& node) override {
     if (const auto kept = unchanged_.find(&node); kept != unchanged_.end()) {
       const auto& [weight, before] = kept->second;
       if (const Tensor grad = weight.grad(); grad.defined()) before.defined() ? copy_into(grad, before) : fill(grad, 0);
@@ -166,7 +166,7 @@ class GradientSync final : public PassObserver {
     std::vector<const ForwardCall*> calls;
     for (const Node* node : order) {
       if (is_collective(*node)) ++collectives_left_;
-      const auto* mark = dynamic_cast<const Mark*>(node->watch.get());
+      const auto* mark = dynamic_cast<const Mark*>(node->observer.get());
       if (mark == nullptr) continue;
       require(mark->reducer.lock() == reducer_,
               "backward: the loss comes from modules wrapped for different groups or ranks. Use one group for all.");
@@ -331,8 +331,8 @@ class GradientSync final : public PassObserver {
 
 }  // namespace
 
-std::unique_ptr<PassObserver> Mark::begin(std::span<Node* const> order, Tensor& root_grad) {
-  return std::make_unique<GradientSync>(require_wrapper(reducer), order, root_grad);
+std::unique_ptr<PassObserver> Mark::begin(std::span<Node* const> order, std::span<Root> roots) {
+  return std::make_unique<GradientSync>(require_wrapper(reducer), order, roots[0].grad);
 }
 
 }  // namespace shoal::detail

@@ -83,7 +83,7 @@ void Reducer::add(const Wrapping& wrapping) {
   for (const auto& [name, parameter] : wrapping.parameters) {
     // The node as it is: leaf_of() would read what its owner may be changing.
     const Node* leaf = impl(parameter).edge.node.get();
-    require(leaf == nullptr || !leaf->watch || index_of(*leaf),
+    require(leaf == nullptr || !leaf->observer || index_of(*leaf),
             "DistributedDataParallel: the parameter {} is already wrapped by another rank or group. Each rank needs a "
             "module of its own: build it inside the rank's function, or use nn::clone().",
             name);
@@ -101,13 +101,13 @@ void Reducer::remove(const Wrapping& wrapping) {
 void Reducer::list_parameters() {
   const std::vector<Tracked> before = std::exchange(parameters_, {});
   const auto indices_before = std::exchange(indices_, {});
-  for (const Tracked& parameter : before) leaf_of_parameter(parameter.tensor).watch = nullptr;
+  for (const Tracked& parameter : before) leaf_of_parameter(parameter.tensor).observer = nullptr;
   const auto mark = std::make_shared<Mark>(weak_from_this(), std::nullopt);
   for (const Wrapping* wrapping : wrappings_) {
     for (const auto& [name, tensor] : wrapping->parameters) {
       Leaf& leaf = leaf_of_parameter(tensor);
       if (!indices_.emplace(&leaf, parameters_.size()).second) continue;  // tied to one of an earlier module
-      leaf.watch = mark;
+      leaf.observer = mark;
       const auto known = indices_before.find(&leaf);
       parameters_.push_back(known != indices_before.end() ? before[known->second] : Tracked{name, tensor});
       parameters_.back().wrapping = wrapping;

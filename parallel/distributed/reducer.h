@@ -79,10 +79,11 @@ struct ForwardCall {
 inline constexpr const char* joined_loss = "loss()";
 
 // The Watch on a wrapped parameter, or on the nodes of a call.
-struct Mark final : Watch {
+struct Mark final : Observer {
   Mark(std::weak_ptr<Reducer> owner, std::optional<ForwardCall> made_by)
       : reducer(std::move(owner)), call(std::move(made_by)) {}
-  std::unique_ptr<PassObserver> begin(std::span<Node* const> order, Tensor& root_grad) override;
+  std::unique_ptr<PassObserver> begin(std::span<Node* const> order, std::span<Root> roots) override;
+  const void* owner() const override { return reducer.lock().get(); }
 
   std::weak_ptr<Reducer> reducer;
   std::optional<ForwardCall> call;

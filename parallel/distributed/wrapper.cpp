@@ -53,7 +53,7 @@ bool descends_from_call(const Tensor& tensor) {
     Node* node = left.back();
     left.pop_back();
     if (node == nullptr || node->as_leaf() != nullptr || !seen.insert(node).second) continue;
-    if (dynamic_cast<const Mark*>(node->watch.get()) != nullptr) return true;
+    if (dynamic_cast<const Mark*>(node->observer.get()) != nullptr) return true;
     for (const Edge& edge : node->inputs) left.push_back(edge.node.get());
   }
   return false;
@@ -79,11 +79,10 @@ class RankPeers final : public Peers {
 // What is current inside a call of the wrapper.
 class Inside {
  public:
-  Inside(const Group& group, std::shared_ptr<Watch> mark, Peers* peers, bool training)
+  Inside(const Group& group, std::shared_ptr<Scope> scope, bool training)
       : state_(task_context()),
         device_(state_.device, group.device()),
-        watch_(state_.watch, std::move(mark)),
-        peers_(state_.peers, peers),
+        scope_(detail::enter(std::move(scope))),
         generator_(std::exchange(state_.generator, state_.generator.child(group.rank()))),
         training_(training) {}
   Inside(const Inside&) = delete;
@@ -99,8 +98,7 @@ class Inside {
  private:
   TaskContext& state_;
   Scoped<Device> device_;
-  Scoped<std::shared_ptr<Watch>> watch_;
-  Scoped<Peers*> peers_;
+  Scoped<std::shared_ptr<Scope>> scope_;
   Generator generator_;
   bool training_;
 };
@@ -179,8 +177,9 @@ std::shared_ptr<void> Distributed::enter(const std::vector<Found>& arguments, bo
   }
   if (!state.claim) return std::make_shared<DeviceGuard>(state.group->device());
   state.require_unchanged();
-  return std::make_shared<Inside>(*state.group, std::make_shared<Mark>(state.claim->reducer(), std::move(call)),
-                                  state.peers ? &*state.peers : nullptr, state.module->training());
+  const auto scope = state.peers ? std::make_shared<RankPeers>(*state.peers) : std::make_shared<Scope>();
+  scope->observer = std::make_shared<Mark>(state.claim->reducer(), std::move(call));
+  return std::make_shared<Inside>(*state.group, scope, state.module->training());
 }
 
 // Every rank computes the whole loss from the gathered parts. The backward pass weights the ranks' copies by shares

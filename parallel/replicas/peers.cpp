@@ -75,7 +75,6 @@ class Seat final : public Peers {
   Seat(Meeting& meeting, std::size_t replica) : meeting_(meeting), replica_(replica) {}
   Seat(const Seat&) = delete;
   Seat& operator=(const Seat&) = delete;
-  ~Seat() override { meeting_.leave(replica_); }
   Tensor all_gather(const Tensor& row, const Tensor& layer) override {
     return meeting_.all_gather(replica_, row, layer);
   }
@@ -90,12 +89,18 @@ class Seat final : public Peers {
 void apply_as_peers(const std::vector<Device>& devices, bool peers, std::shared_ptr<void> replicas,
                     std::shared_ptr<void> arguments, const std::function<void(std::size_t)>& task) {
   // An enclosing DataParallel's replicas must live as long.
-  std::shared_ptr<void>& kept = task_context().replicas;
-  const Scoped keep(kept, std::make_shared<std::vector<std::shared_ptr<void>>>(std::vector{kept, replicas, arguments}));
+  struct Kept : Scope {
+    std::shared_ptr<void> replicas, arguments;
+  };
+  const auto kept = std::make_shared<Kept>();
+  kept->replicas = std::move(replicas);
+  kept->arguments = std::move(arguments);
+  const auto inside = enter(kept);
   Meeting meeting(devices);
   parallel::parallel_apply(devices, [&](std::size_t i) {
-    Seat seat(meeting, i);
-    if (peers && devices.size() > 1) task_context().peers = &seat;
+    const std::shared_ptr<void> leaving(nullptr, [&](std::nullptr_t) { meeting.leave(i); });
+    const auto seated =
+        enter(peers && devices.size() > 1 ? std::make_shared<Seat>(meeting, i) : std::make_shared<Scope>());
     task(i);
     return Tensor();
   });

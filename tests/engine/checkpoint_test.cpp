@@ -34,7 +34,7 @@ void check_same(const nn::Module& model, const nn::Module& reference, double tol
   for (const auto& entry : reference.state_dict()) {
     CAPTURE(entry.first);
     CHECK_CLOSE(state.at(entry.first), entry.second, tolerance);
-    CHECK_CLOSE(state.at(entry.first).grad(), entry.second.grad(), tolerance);
+    CHECK(test::gradient_difference(state.at(entry.first), entry.second, tolerance) == "");
   }
 }
 
@@ -61,7 +61,7 @@ TEST_CASE("checkpoints, nested or not, change no bit of any model's gradients an
     problem.criterion(model.forward(x), problem.target).backward();
     CHECK(model.parameters()[0].grad().defined());
     check_same(model, plain, 0);
-    CHECK_CLOSE(x.grad(), plain_x.grad(), 0);
+    CHECK(test::gradient_difference(x, plain_x, 0) == "");
   }
 }
 

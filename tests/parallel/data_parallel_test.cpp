@@ -15,7 +15,7 @@ std::string difference(const nn::Module& actual, const nn::Module& expected, dou
   const StateDict other = expected.state_dict();
   for (const auto& [name, tensor] : actual.state_dict()) {
     const std::string own = test::difference(tensor, other.at(name), tolerance) +
-                            test::difference(tensor.grad(), other.at(name).grad(), tolerance);
+                            test::gradient_difference(tensor, other.at(name), tolerance);
     if (!own.empty()) found.append(name).append(": ").append(own).append("; ");
   }
   return found;

@@ -34,7 +34,7 @@ nn::Sequential blocks(int count, std::int64_t width = 3) {
 
 void check_same_gradients(const nn::Module& model, const nn::Module& reference) {
   const std::vector<Tensor> actual = model.parameters(), expected = reference.parameters();
-  for (std::size_t i = 0; i < actual.size(); ++i) CHECK_CLOSE(actual[i].grad(), expected[i].grad(), 1e-9);
+  for (std::size_t i = 0; i < actual.size(); ++i) CHECK(test::gradient_difference(actual[i], expected[i], 1e-9) == "");
 }
 
 std::string spelled(const std::vector<detail::Turn>& turns) {

@@ -1,0 +1,100 @@
+// What a tensor knows of the batch, so that the losses of several shards can be joined exactly.
+//
+// A mean knows what it divided by, and a tensor made from means by sums and factors knows how. So a loss can be taken
+// apart into its terms and put together again with each term weighted, which parallel/distributed/shares.h does.
+// None of this changes what an op computes, and it works under NoGrad too.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "engine/autograd/graph.h"
+
+namespace shoal::detail {
+
+// What one term divided by: `number` times `tensor`.
+struct Count {
+  enum class Kind : char {
+    items,        // the items of a mean
+    doubtful,     // perhaps items, perhaps a constant. It is a count only if it differs between shards.
+    sum,          // nothing
+    library_sum,  // nothing, since a loss was asked for Reduction::sum
+  };
+  Kind kind = Kind::sum;
+  double number = 1;
+  Tensor tensor{};      // a scalar that stays on its device
+  Tensor zero_where{};  // the count is 0 if this is, as when `tensor` is clamp(zero_where, 1, ...)
+};
+
+// One of three things: a term with its count, a linear function of `operands`, or the mark of a non-linear op.
+struct Formula {
+  using Apply = std::function<Tensor(const std::vector<Tensor>&)>;
+  Formula() = default;
+  Formula(const Formula&) = default;
+  ~Formula();
+
+  std::optional<Count> count;
+  std::vector<Tensor> operands;
+  Apply apply;
+  std::string nonlinear;  // the op that made it impossible to join
+
+  bool of_shard = false;  // it is known to reduce a shard's rows. If not, it may be of the weights alone.
+  bool is_sum = false;    // all its terms are sums, so a divisor is their count
+  std::int64_t terms = 1;
+  std::int64_t rows = 1;       // of the shard, which serve where no count is known
+  Tensor guarded_sum;          // the sum, if this is clamp(sum) or sum + eps
+  std::weak_ptr<Scope> scope;  // the LossScope in which it was made, if it has no graph
+};
+
+// Without a graph, a formula keeps its operands only inside one of these. So a running total keeps no history.
+struct LossScope : Scope {
+  bool counting = false;  // only the counts are wanted, so a costly loss need not be computed
+};
+
+// Null if it has none, or has been changed in place since.
+const Formula* formula_of(const Tensor& tensor);
+// Whether its values differ from shard to shard, as far as is known.
+bool depends_on_shard(const Tensor& tensor);
+// The rows of the shard that it comes from; failing that, its own.
+std::int64_t rows_behind(const Tensor& tensor);
+
+// The rest is for ops, after record(). That has taken the op for a non-linear one that leaves the batch in place.
+
+// Whether a reduction of `x` over these dimensions is one over the batch.
+bool reduces_batch(const Tensor& x, bool first_dimension, bool all_dimensions);
+// `out` is a reduction of `x` over the batch.
+void mark_term(const Tensor& out, const Tensor& x, Count count);
+void mark_nonlinear(const Tensor& out, const char* op);
+// `out` is a / b. `number` is b's value, if the user gave that as a number.
+void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::optional<double> number);
+// `out` is x, kept within bounds.
+void mark_bounded(const Tensor& out, const Tensor& x);
+// mark_changed(target), for an op in place that has read `source`.
+void mark_written(const char* op, const Tensor& target, const Tensor& source);
+// The batch is no longer the first dimension of `out`.
+inline Tensor move_batch(Tensor out, BatchMark::Place place) {
+  if (impl(out).batch.place == BatchMark::first) impl(out).batch.place = place;
+  return out;
+}
+
+void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Tensor& factor, Formula::Apply apply);
+inline bool is_followed(const Tensor& tensor) {
+  return tensor.defined() && (impl(tensor).formula || is_partial(tensor));
+}
+
+// `out` is apply(operands), which is linear in them, and may multiply them by `factor`. Returns `out`.
+template <class Apply>
+Tensor linear_in(Tensor out, std::span<const Tensor> operands, Apply apply, const Tensor& factor = {}) {
+  if (std::ranges::any_of(operands, is_followed) || is_followed(factor)) mark_linear(out, operands, factor, apply);
+  return out;
+}
+template <class Apply>
+Tensor linear_in(Tensor out, const Tensor& operand, Apply apply, const Tensor& factor = {}) {
+  if (!is_followed(operand) && !is_followed(factor)) return out;
+  mark_linear(out, {&operand, 1}, factor, [apply](const std::vector<Tensor>& x) { return apply(x[0]); });
+  return out;
+}
+
+}  // namespace shoal::detail
