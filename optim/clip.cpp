@@ -1,4 +1,5 @@
 // Clipping gradients by their joint norm, which is computed and applied where they lie.
+#include "engine/autograd/gradient_use.h"
 #include "ops/multi_tensor.h"
 #include "ops/op.h"
 #include "optim/optimizer.h"
@@ -15,6 +16,7 @@ class Clipping {
   Clipping(const char* name, const std::vector<Tensor>& parameters, double max_norm)
       : name_(name), max_norm_(max_norm) {
     require(max_norm >= 0, "{}: the largest norm is {}, but must not be negative.", name, max_norm);
+    before_gradients_are_used(name, parameters);
     for (const Tensor& parameter : each_once(parameters)) {
       Tensor grad = parameter.grad();
       if (!grad.defined()) continue;

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <span>
 
+#include "engine/autograd/gradient_use.h"
 #include "ops/create.h"
 #include "ops/multi_tensor.h"
 #include "ops/op.h"
@@ -127,6 +128,7 @@ Stateful<Options>::Stateful(std::vector<Tensor> parameters, Options options)
 
 template <class Options>
 void Stateful<Options>::step() {
+  before_gradients_are_used(name_of<Options>, parameters(), lr());
   const std::vector<Operands> all = prepare(parameters(), states_, buffer_names(options_).size());
   Launches launches;
   for (const auto& [parameter, state, dense, grad] : all) {
