@@ -1,1 +1,1 @@
-sources += files('gpu_collectives.cpp')
+sources += files('bucket.cpp', 'by_collectives.cpp', 'gpu_collectives.cpp', 'replicate.cpp')

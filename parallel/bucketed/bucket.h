@@ -1,0 +1,16 @@
+// One bucket's way out to the replicas, and its gradients' way back.
+#pragma once
+
+#include <vector>
+
+#include "engine/tensor.h"
+
+namespace shoal::detail {
+
+// Copies of the originals for devices[0], then for devices[1], and so on. An original's gradient is the sum of its
+// copies'. The originals have one device and dtype, and all or none require a gradient. Parameters that are on a
+// replica's device already are not copied; buffers are, since forward may write them.
+std::vector<Tensor> replicate_bucket(const std::vector<Tensor>& originals, const std::vector<Device>& devices,
+                                     bool parameters);
+
+}  // namespace shoal::detail
