@@ -32,7 +32,14 @@ Gpu& use_gpu(Device device) {
 }
 
 Gpu::Gpu(int index)
-    : index_(index), compute_(index), copies_(index), idle_(index), pinned_(index), inbox_(index), outbox_(index) {
+    : index_(index),
+      compute_(index),
+      copies_(index),
+      idle_(index),
+      pinned_(index),
+      inbox_(index),
+      outbox_(index),
+      direct_(index) {
   void* memory = nullptr;  // addressing is unified, so kernels use the same pointer
   check(cudaHostAlloc(&memory, sizeof(BadIndex), cudaHostAllocMapped), "cudaHostAlloc", index_);
   bad_index_ = new (memory) BadIndex{};
@@ -105,6 +112,23 @@ void Gpu::download(void* to, const Tensor& from) {
   throw_deferred();
 }
 
+std::function<std::string()> Gpu::download_later(const Tensor& from) {
+  const std::size_t bytes = byte_size(from);
+  keep_current(index_);
+  const auto give_back = [this](PinnedPool::Buffer* buffer) {
+    pinned_.give_back(std::move(*std::unique_ptr<PinnedPool::Buffer>(buffer)));
+  };
+  const std::shared_ptr<PinnedPool::Buffer> buffer(new PinnedPool::Buffer(pinned_.take(bytes)), give_back);
+  if (bytes != 0) compute_.copy(buffer->memory, data(from), bytes, cudaMemcpyDeviceToHost);
+  buffer->last_use.record(compute_);
+  return [this, buffer, bytes] {
+    keep_current(index_);
+    if (!buffer->last_use.reached()) buffer->last_use.synchronize();
+    throw_deferred();
+    return std::string(static_cast<const char*>(buffer->memory), bytes);
+  };
+}
+
 // Where two GPUs cannot reach each other, the driver stages their copies through the host.
 void Gpu::connect(int peer) {
   if (!peers_.insert(peer).second) return;
@@ -125,6 +149,16 @@ void Gpu::copy_from_peer(const CudaStream& stream, void* to, DeviceRing::Slot& s
   slot.emptied_by(stream);
 }
 
+// For more than the outbox holds. The source has to wait then in any case, and staging would only add copies and calls.
+void Gpu::copy_directly(const Tensor& to, const Tensor& from, Gpu& source) {
+  source.direct_.record(source.compute_);
+  source.direct_.block(compute_);
+  check(cudaMemcpyPeerAsync(data(to), index_, data(from), source.index_, byte_size(from), compute_.get()),
+        "cudaMemcpyPeerAsync", index_);
+  direct_.record(compute_);
+  direct_.block(source.compute_);
+}
+
 // Each call here names its stream, so any GPU that is in use may be the current one.
 void Gpu::transfer(const Tensor& to, const Tensor& from) {
   Gpu& source = gpu_of(from.device());
@@ -133,6 +167,7 @@ void Gpu::transfer(const Tensor& to, const Tensor& from) {
   source.connect(index_);
   connect(source.index_);
   keep_current(index_);
+  if (byte_size(from) > DeviceRing::bytes) return copy_directly(to, from, source);
   for_each_piece(from, [&](std::size_t first, std::size_t bytes) {
     DeviceRing::Slot& out = source.outbox_.next();
     out.await_empty(source.compute_);

@@ -40,6 +40,7 @@ class Gpu final : public Backend {
   void synchronize() override;
   void upload(const Tensor& to, const void* from) override;
   void download(void* to, const Tensor& from) override;
+  std::function<std::string()> download_later(const Tensor& from) override;
   void transfer(const Tensor& to, const Tensor& from) override;
   std::function<Clock::time_point()> timestamp() override;
   // In kernels.cu.
@@ -58,6 +59,7 @@ class Gpu final : public Backend {
 
   void unpack(DeviceRing::Slot& slot, std::byte* to, std::size_t bytes);
   void copy_from_peer(const CudaStream& stream, void* to, DeviceRing::Slot& slot, int peer, std::size_t bytes);
+  void copy_directly(const Tensor& to, const Tensor& from, Gpu& source);
   void connect(int peer);
   void throw_deferred();
 
@@ -74,6 +76,7 @@ class Gpu final : public Backend {
   std::mutex mutex_;  // for all below, and never held while the host waits for the device's work
   DeviceRing inbox_;
   DeviceRing outbox_;
+  CudaEvent direct_;  // joins the two compute streams around a direct copy
   std::set<int> peers_;
   std::set<Gpu*> upstream_{this};  // GPUs whose results, and so whose errors, have reached this one
   std::shared_ptr<Epoch> epoch_;

@@ -9,7 +9,7 @@ namespace shoal::detail {
 
 DeviceRing::DeviceRing(int device) {
   make_current(device);
-  for (int slot = 0; slot < 4; ++slot) {
+  while (slots_.size() * staging_bytes < bytes) {
     void* memory = nullptr;
     check(cudaMalloc(&memory, staging_bytes), "cudaMalloc", device);
     slots_.push_back({Owned<void*, cudaFree>(memory), CudaEvent(device)});

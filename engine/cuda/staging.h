@@ -33,6 +33,8 @@ class DeviceRing {
     void await_empty(const CudaStream& stream) const;
   };
 
+  static constexpr std::size_t bytes = 4 * staging_bytes;
+
   explicit DeviceRing(int device);
   Slot& next() { return slots_[turn_++ % slots_.size()]; }
 

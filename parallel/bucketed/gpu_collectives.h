@@ -1,4 +1,4 @@
-// Broadcast and reduce between several GPUs of one process, driven by one thread. The CUDA plug-in does them by NCCL.
+// Collectives between several GPUs of one process, driven by one thread. The CUDA plug-in does them by NCCL.
 #pragma once
 
 #include <functional>
@@ -23,6 +23,11 @@ class GpuCollectives {
   // work runs beside it, until the returned function makes them wait. The caller calls that once, on any thread, and
   // holds the buffers until then.
   virtual std::function<void()> reduce(std::span<const Tensor> buffers) = 0;
+
+  // These two take any shapes, and are ordered like broadcast. Each result gets all the parts, in the list's order.
+  virtual void all_gather(std::span<const Tensor> parts, std::span<const Tensor> results) = 0;
+  // Each result gets the sum of the floating terms.
+  virtual void all_reduce(std::span<const Tensor> terms, std::span<const Tensor> results) = 0;
 };
 
 // The plug-in sets this when it is opened, if it has NCCL. It is asked once for each list, and what it makes is never

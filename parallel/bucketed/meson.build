@@ -1,1 +1,1 @@
-sources += files('bucket.cpp', 'by_collectives.cpp', 'gpu_collectives.cpp', 'replicate.cpp')
+sources += files('all_gather.cpp', 'bucket.cpp', 'by_collectives.cpp', 'gpu_collectives.cpp', 'replicate.cpp')

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "engine/backend.h"
+#include "parallel/bucketed/all_gather.h"
 #include "tests/check.h"
 
 using namespace shoal;
@@ -48,7 +49,7 @@ void check_against_cpu(const std::vector<Tensor>& inputs, const std::function<Te
 
 TEST_CASE("copies of every length arrive whole, and their source may change at once") {
   const std::vector<Device> gpus = test::devices(3);
-  for (const std::int64_t count : {1, 40'000, 5'300'001}) {  // the last goes round the staging buffers
+  for (const std::int64_t count : {1, 40'000, 3'300'001, 5'300'001}) {  // several staging buffers; more than all
     CAPTURE(count);
     const Tensor expected = arange(count, {.device = "cpu"});
     Tensor hop = expected.clone();
@@ -75,6 +76,27 @@ TEST_CASE("threads copy between GPUs in both directions at once") {
   }
   threads.clear();
   CHECK(totals == std::vector<double>{5000, 5100, 5200, 5300});
+}
+
+TEST_CASE("an all-gather between replicas has the values and gradients of a cat on one device") {
+  const std::vector<Device> gpus = test::devices(test::distinct(3) ? 3 : 2);
+  const auto count = std::ssize(gpus);
+  manual_seed(0);
+  for (const bool one_row : {true, false}) {  // BatchNorm's gradient is one row expanded
+    CAPTURE(one_row);
+    const Tensor table = on_cpu({count, 4}, DType::float64);
+    const Tensor grad = on_cpu({one_row ? 1 : count, 4}, DType::float64);
+    std::vector<Tensor> rows;
+    for (std::int64_t i = 0; i < count; ++i) rows.push_back(table.narrow(0, i, 1).to(gpus[i]).requires_grad_());
+    for (std::int64_t i = 0; i < count; ++i) {  // one table at a time, so that the others have no gradient
+      const Tensor gathered = detail::all_gather(rows)[i];
+      CHECK(gathered.device() == gpus[i]);
+      CHECK_CLOSE(gathered, table, 0);
+      gathered.backward(grad.to(gpus[i]).expand({count, 4}));
+    }
+    for (std::int64_t i = 0; i < count; ++i)
+      CHECK_CLOSE(rows[i].grad(), grad.narrow(0, one_row ? 0 : i, 1) * count, 1e-12);
+  }
 }
 
 TEST_CASE("rows of every length that the launcher tells apart") {

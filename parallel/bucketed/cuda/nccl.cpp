@@ -1,5 +1,5 @@
-// DataParallel's broadcast and reduce by NCCL. One thread makes the calls of all GPUs as one group, so none can be
-// missing or differ, and unlike a process group's communicator this needs no watchdog.
+// DataParallel's collectives by NCCL. One thread makes the calls of all GPUs as one group, so none can be missing or
+// differ, and unlike a process group's communicator this needs no watchdog.
 #include <nccl.h>
 
 #include <cstdint>
@@ -35,22 +35,40 @@ class NcclCollectives final : public GpuCollectives {
   // On the compute streams, since nothing can start before the weights are there.
   void broadcast(std::span<const Tensor> buffers) override {
     const std::lock_guard lock(mutex_);
-    keep_current(source().index());
-    as_group("ncclBroadcast", buffers, [](const Rank& rank, void* data, std::size_t count, ncclDataType_t type) {
-      return ncclBroadcast(data, data, count, type, 0, rank.comm.get(), rank.gpu->stream().get());
+    as_group("ncclBroadcast", buffers, buffers, [](const Rank& rank, const Call& call) {
+      return ncclBroadcast(call.from, call.to, call.count, call.type, 0, rank.comm.get(), rank.gpu->stream().get());
     });
-    for (const Rank& rank : std::span(ranks_).subspan(1)) rank.gpu->receives_from(source());
+    errors_go_out();
   }
 
   std::function<void()> reduce(std::span<const Tensor> buffers) override {
     const std::lock_guard lock(mutex_);
     keep_current(source().index());
     for (Rank& rank : ranks_) rank.order(rank.gpu->stream(), rank.stream);
-    as_group("ncclReduce", buffers, [](const Rank& rank, void* data, std::size_t count, ncclDataType_t type) {
-      return ncclReduce(data, data, count, type, ncclSum, 0, rank.comm.get(), rank.stream.get());
+    as_group("ncclReduce", buffers, buffers, [](const Rank& rank, const Call& call) {
+      return ncclReduce(call.from, call.to, call.count, call.type, ncclSum, 0, rank.comm.get(), rank.stream.get());
     });
-    for (const Rank& rank : std::span(ranks_).subspan(1)) source().receives_from(*rank.gpu);
+    errors_come_in();
     return [this, number = ++reduces_] { join(number); };
+  }
+
+  void all_gather(std::span<const Tensor> parts, std::span<const Tensor> results) override {
+    const std::lock_guard lock(mutex_);
+    as_group("ncclAllGather", parts, results, [](const Rank& rank, const Call& call) {
+      return ncclAllGather(call.from, call.to, call.count, call.type, rank.comm.get(), rank.gpu->stream().get());
+    });
+    errors_come_in();
+    errors_go_out();
+  }
+
+  void all_reduce(std::span<const Tensor> terms, std::span<const Tensor> results) override {
+    const std::lock_guard lock(mutex_);
+    as_group("ncclAllReduce", terms, results, [](const Rank& rank, const Call& call) {
+      return ncclAllReduce(call.from, call.to, call.count, call.type, ncclSum, rank.comm.get(),
+                           rank.gpu->stream().get());
+    });
+    errors_come_in();
+    errors_go_out();
   }
 
  private:
@@ -66,18 +84,34 @@ class NcclCollectives final : public GpuCollectives {
     }
   };
 
+  struct Call {
+    const void* from;
+    void* to;
+    std::size_t count;  // of `from`
+    ncclDataType_t type;
+  };
+
   Gpu& source() const { return *ranks_.front().gpu; }
 
+  // A GPU's errors, such as a bad index, follow its results.
+  void errors_come_in() const {
+    for (const Rank& rank : std::span(ranks_).subspan(1)) source().receives_from(*rank.gpu);
+  }
+  void errors_go_out() const {
+    for (const Rank& rank : std::span(ranks_).subspan(1)) rank.gpu->receives_from(source());
+  }
+
   // The kernels are launched when the group ends. No thread takes or frees memory meanwhile: see memory_calls().
-  void as_group(const char* name, std::span<const Tensor> buffers,
-                FunctionRef<ncclResult_t(const Rank&, void*, std::size_t, ncclDataType_t)> call) const {
-    const auto count = static_cast<std::size_t>(buffers[0].numel());
-    const ncclDataType_t type = nccl_name(buffers[0].dtype());
+  void as_group(const char* name, std::span<const Tensor> from, std::span<const Tensor> to,
+                FunctionRef<ncclResult_t(const Rank&, const Call&)> call) const {
+    const auto count = static_cast<std::size_t>(from[0].numel());
+    const ncclDataType_t type = nccl_name(from[0].dtype());
+    keep_current(source().index());
     const std::lock_guard alone(memory_calls());
     check_nccl(ncclGroupStart(), "ncclGroupStart");
     ncclResult_t result = ncclSuccess;
     for (std::size_t i = 0; i < ranks_.size() && result == ncclSuccess; ++i)
-      result = call(ranks_[i], data(buffers[i]), count, type);
+      result = call(ranks_[i], {data(from[i]), data(to[i]), count, type});
     const ncclResult_t end = ncclGroupEnd();  // which launches nothing if a call has failed
     check_nccl(result == ncclSuccess ? end : result, name);
   }
