@@ -142,10 +142,15 @@ Tensor var(const Tensor& x, const Dims& dims, VarOptions options) {
   const Op op("var", x);
   op.require_floating({x});
   const Plan plan(op, x, dims);
-  // The deviations sum to zero, so no gradient passes through the mean.
-  const Tensor squares = floating_binary("var", functor::SquaredError{}, x, mean(x.detach(), dims, true));
-  Tensor out =
-      sum_over(op, squares, plan, options.keepdim, std::max(0.0, static_cast<double>(plan.count - options.correction)));
+  const double divisor = std::max(0.0, static_cast<double>(plan.count - options.correction));
+  Tensor out = run(op, Reducer::variance, x, plan, options.keepdim, divisor);
+  op.record(out, {x}, [x = saved_for(x, x), kept = plan.kept, dims, divisor](const Tensor& grad) {
+    // The deviations sum to zero, so no gradient passes through the mean.
+    Tensor deviations = *x - mean(*x, dims, true);
+    const Tensor rest = mean(deviations, dims, true);  // what rounding the first mean left over
+    deviations -= masked_fill(rest, rest != rest, 0);
+    return Gradients{deviations *= (grad * (2 / divisor)).reshape(kept)};
+  });
   if (plan.takes_batch(x)) mark_nonlinear(out, "var");
   return out;
 }

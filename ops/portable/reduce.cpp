@@ -1,4 +1,4 @@
-// Sums, extremes and argmax.
+// Sums, variances, extremes and argmax.
 #include "ops/portable/reduce.h"
 
 #include <limits>
@@ -28,6 +28,31 @@ void reduce_values(In out, In x, Extent extent, Total identity, Total divisor) {
       Combine<Functor>{}, [=] SHOAL_DEVICE(int64_t at, Total total) { to[at] = static_cast<T>(total / divisor); });
 }
 
+// In double, and from each column's first element, so that rounding the mean loses nothing. Each square is scaled
+// before it is added, so that only a result that is too large overflows.
+template <class T>
+void reduce_variance(In out, In x, Extent extent, double divisor) {
+  const Tensor means = empty(out.shape(), DType::float64, x.device());
+  const T* from = data<T>(x);
+  auto* mean = data<double>(means);
+  T* to = data<T>(out);
+  const auto count = static_cast<double>(extent.length);
+  const double share = 1 / count, correction = count / divisor;
+  const auto shifted = [=] SHOAL_DEVICE(int64_t o, int64_t j, int64_t i) {
+    const T* column = from + o * extent.length * extent.inner + i;
+    return double(column[j * extent.inner]) - double(column[0]);
+  };
+  reduce_middle(x.device(), extent, 0.0, shifted, Plus{},
+                [=] SHOAL_DEVICE(int64_t at, double total) { mean[at] = total / count; });
+  reduce_middle(
+      x.device(), extent, 0.0,
+      [=] SHOAL_DEVICE(int64_t o, int64_t j, int64_t i) {
+        const double deviation = shifted(o, j, i) - mean[o * extent.inner + i];
+        return deviation * (deviation * share);
+      },
+      Plus{}, [=] SHOAL_DEVICE(int64_t at, double total) { to[at] = static_cast<T>(total * correction); });
+}
+
 // The first place that holds the maximum, or NaN. Two plain passes vectorize; one with pairs does not.
 template <class T>
 void find_largest(In out, In x, In maxima, Extent extent) {
@@ -46,6 +71,8 @@ void find_largest(In out, In x, In maxima, Extent extent) {
 }  // namespace
 
 void Portable::reduce(Reducer reducer, In out, In x, Extent extent, double divisor) const {
+  if (reducer == Reducer::variance)
+    return dispatch_floating(x.dtype(), [&]<class T>(T) { reduce_variance<T>(out, x, extent, divisor); });
   dispatch_wide(x.dtype(), [&]<class T>(T) {
     using Total = std::conditional_t<std::integral<T>, T, double>;
     if (reducer == Reducer::max) return reduce_values<T, T, functor::Maximum>(out, x, extent, lowest<T>(), 1);
