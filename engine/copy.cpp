@@ -5,6 +5,7 @@
 
 #include "engine/backend.h"
 #include "engine/link.h"
+#include "engine/require.h"
 #include "engine/runtime/recorder.h"
 #include "engine/tensor_impl.h"
 
@@ -104,6 +105,10 @@ void to_host(void* values, DType dtype, const Tensor& tensor) {
   dispatch(dtype, [&]<class To>(To) {
     dispatch(tensor.dtype(), [&]<class From>(From) {
       const auto* first = reinterpret_cast<const From*>(raw.data());
+      if constexpr (std::same_as<To, std::int64_t> || std::same_as<To, std::uint8_t>) {
+        for (const From value : std::span(first, static_cast<std::size_t>(tensor.numel())))
+          require(holds<To>(value), "copy_to: {} cannot hold {}. Read the tensor as double.", dtype, value);
+      }
       std::transform(first, first + tensor.numel(), static_cast<To*>(values), convert<To, From>);
     });
   });

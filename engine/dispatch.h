@@ -48,6 +48,13 @@ void dispatch(DType dtype, Body body) {
   }
 }
 
+// Whether int64 or uint8 can hold the whole part of a value. NaN has none.
+template <class To, class From>
+bool holds(From value) {
+  if constexpr (std::same_as<To, std::uint8_t>) return double(value) > -1 && double(value) < 256;
+  return std::integral<From> || (double(value) >= -0x1p63 && double(value) < 0x1p63);
+}
+
 // A cast in which floats wrap into uint8 as integers do.
 template <class To, class From>
 SHOAL_ANYWHERE To convert(From value) {

@@ -4,6 +4,7 @@
 
 #include "engine/require.h"
 #include "engine/tensor_impl.h"
+#include "ops/convert.h"
 #include "ops/random.h"
 
 namespace shoal::nn::init {
@@ -13,6 +14,7 @@ using namespace detail;
 namespace {
 
 void redraw(const char* name, const Tensor& tensor, Distribution distribution, double a, double b) {
+  warn_if_reshape_copied(name, tensor);
   const Tensor values = is_contiguous(tensor) ? tensor : empty(tensor.shape(), tensor);
   draw(name, values, distribution, a, b);
   is_contiguous(tensor) ? mark_changed(tensor) : void(tensor.detach().copy_(values));

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <ostream>
+#include <unordered_set>
 
 #include "engine/autograd.h"
 #include "engine/autograd/graph.h"
 #include "engine/copy.h"
 #include "engine/require.h"
 #include "nn/tree.h"
+#include "ops/convert.h"
 
 namespace shoal {
 
@@ -167,12 +169,15 @@ LoadResult Module::load_state_dict(const StateDict& state, LoadOptions options) 
   }
 
   // All that can run out of memory comes first. A source may also be another of the model's own tensors.
+  std::unordered_set<const Storage*> own;
+  for (const Member& member : tree.tensors) {
+    if (member.tensor->defined()) own.insert(impl(*member.tensor).storage.get());
+  }
   for (std::size_t i = 0; i < sources.size(); ++i) {
     if (!sources[i].defined()) continue;
     const Tensor& target = *tree.tensors[i].tensor;
-    const bool shared = std::any_of(tree.tensors.begin(), tree.tensors.end(), [&](const Member& member) {
-      return member.tensor->defined() && impl(*member.tensor).storage == impl(sources[i]).storage;
-    });
+    require_fits("load_state_dict", target.dtype(), sources[i]);
+    const bool shared = own.contains(impl(sources[i]).storage.get());
     if (!shared && sources[i].dtype() == target.dtype() && has_strides(sources[i], strides(target)) && is_dense(target))
       continue;
     const Tensor staged = empty_like(target);

@@ -2,6 +2,7 @@
 #include <array>
 #include "engine/autograd/formula.h"
 #include "engine/autograd/gradient_use.h"
+#include "ops/convert.h"
 #include "ops/math.h"
 #include "ops/op.h"
 
@@ -37,6 +38,10 @@ Tensor beside(const Tensor& other, Scalar value) {
   DType dtype = other.dtype();
   if (is_floating(value.dtype()) && !is_floating(dtype)) dtype = DType::float32;
   if (value.dtype() == DType::int64 && dtype == DType::boolean) dtype = DType::int64;
+  // Arithmetic on uint8 is modulo 256, so a small negative number does what it says.
+  require(dtype != DType::uint8 || std::abs(value.as<double>()) < 256,
+          "{} is beyond the range of the uint8 tensor that it meets. Convert the tensor with to(DType::int64).",
+          value.as<std::int64_t>());
   return filled({}, value, dtype, other.device());
 }
 
@@ -224,10 +229,18 @@ namespace {
 // Checks that `target` may be written from `source`, and returns a source that the writing cannot disturb.
 Tensor prepare_write(const Op& op, const char* instead, const Tensor& target, const Tensor& source) {
   const bool tracked = target.requires_grad() || (source.defined() && source.requires_grad());
-  op.require(
-      !tracked || !task_context().recording,
-      "a tensor that requires a gradient cannot take part in a change in place. Write {}, or use a NoGrad scope.",
-      instead);
+  if (tracked && task_context().recording) {
+    // NoGrad is right for a parameter, but would cut a computed value off from the graph.
+    const bool part = byte_size(target) != impl(target).storage->bytes;
+    fail(
+        "{}: a tensor that requires a gradient cannot take part in a change in place. {}. Only where no gradient "
+        "should "
+        "pass, as in setting a parameter, use a NoGrad scope.",
+        op.name(),
+        part ? "To fill a tensor part by part, keep the parts in a vector and join them with stack() or cat()"
+             : fmt::format("Write {}", instead));
+  }
+  warn_if_reshape_copied(op.name(), target);
   op.require(!is_expanded(target), "the tensor {} comes from expand(), so its elements share memory. clone() it.",
              target.shape());
   if (!source.defined()) return source;
@@ -245,9 +258,12 @@ Tensor& update(const char* name, const char* instead, const functor::Binary& f, 
   const bool divides = std::holds_alternative<functor::Divide>(f);
   const bool fits = is_floating(target.dtype()) || (!divides && !is_floating(other.dtype()));
   op.require(fits, "the result is float32, which a tensor of {} cannot hold. Write {}.", target.dtype(), instead);
-  op.require(target.dtype() != DType::boolean, "the tensor is a mask. Write {}, or use & and |.", instead);
+  const bool mask = target.dtype() == DType::boolean;
+  op.require(!mask || (other.dtype() == DType::boolean && !std::holds_alternative<functor::Subtract>(f)),
+             "a mask cannot hold the result. Convert it with to(DType::int64), or use &, | and ~.");
   const Tensor source = prepare_write(op, instead, target, other);
-  op->binary(f, target, target, source.to(target.dtype()).expand(target.shape()));
+  const bool either = mask && std::holds_alternative<functor::Add>(f);
+  op->binary(either ? functor::Maximum{} : f, target, target, converted(source, target.dtype()).expand(target.shape()));
   mark_written(op.name(), target, other);
   return target;
 }
@@ -258,6 +274,7 @@ Tensor& Tensor::copy_(const Tensor& source) {
   const Op op("copy_", *this);
   op.require(source.defined(), "the source is undefined.");
   const Tensor from = prepare_write(op, "x = y.clone()", *this, source);
+  require_fits("copy_", dtype(), from);
   copy_into(*this, from.shape() == shape() ? from : from.to(device()).expand(shape()));
   mark_written(op.name(), *this, source);
   return *this;

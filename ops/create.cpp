@@ -62,6 +62,7 @@ Tensor randn(const Shape& shape, TensorOptions options) { return drawn("randn", 
 
 Tensor arange(std::int64_t end, TensorOptions options) {
   require(end >= 0, "arange: the end is {}, but must not be negative.", end);
+  if (end > 0) require_holds("arange", options.dtype.value_or(DType::int64), end - 1);
   const Tensor out = empty({end}, DType::int64, device_of(options));
   Op("arange", out)->arange(out);
   return finish(out, options);
@@ -77,6 +78,7 @@ Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOp
 
 Tensor randperm(std::int64_t n, TensorOptions options) {
   require(n >= 0, "randperm: n is {}, but must not be negative.", n);
+  if (n > 0) require_holds("randperm", options.dtype.value_or(DType::int64), n - 1);
   // A shuffle is sequential, so the host does it for every device.
   const Tensor shuffled = empty({n}, DType::int64, "cpu");
   auto* order = data<std::int64_t>(shuffled);

@@ -6,6 +6,7 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "../engine/tensor.h"
@@ -32,6 +33,11 @@ Tensor tensor(std::span<const T> values, const Shape& shape, TensorOptions optio
     return detail::from_values(values.data(), values.size(), detail::dtype_of<T>, shape, options);
   } else {
     static_assert(std::integral<T>, "a tensor holds float, double, integers or bool");
+    if constexpr (std::unsigned_integral<T> && sizeof(T) == sizeof(std::int64_t)) {
+      for (const T value : values) {
+        if (value > INT64_MAX) throw Error("tensor: int64 cannot hold the value " + std::to_string(value) + ".");
+      }
+    }
     const std::vector<std::int64_t> wide(values.begin(), values.end());
     return tensor(std::span(wide), shape, options);
   }

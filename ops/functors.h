@@ -174,7 +174,8 @@ struct SmoothL1 {
 struct LogisticLoss {
   static constexpr bool floating = true;
   SHOAL_SCALAR T value(T logit, T target) const {
-    return (1 - target) * logit + (logit < 0 ? -logit : T(0)) + std::log1p(std::exp(-std::fabs(logit)));
+    const T slope = logit < 0 ? -target : 1 - target;  // 0 where the logit is right, which may then be infinite
+    return slope * (slope == 0 ? T(0) : logit) + std::log1p(std::exp(-std::fabs(logit)));
   }
   SHOAL_SCALAR T left(T grad, T logit, T target) const { return grad * (Sigmoid{}.value(logit) - target); }
   SHOAL_SCALAR T right(T grad, T logit, T /*target*/) const { return -grad * logit; }

@@ -17,6 +17,13 @@ Tensor empty_lying_as(const Tensor& like, const Shape& shape) {
   return empty(shape, nhwc ? channels_last(shape) : row_major(shape), like.dtype(), like.device());
 }
 
+// Converted to int64, a mask would pick slices 0 and 1.
+void refuse_mask(const Op& op, const Tensor& indices) {
+  op.require(indices.dtype() != DType::boolean,
+             "the indices are a boolean mask, but must be int64 positions. List the positions at which "
+             "mask.to_vector<bool>() is set, or keep the shape and write masked_fill(x, ~mask, 0).");
+}
+
 // `message` formats a bad index and the limit.
 Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const Shape& shape, bool each,
             const char* message) {
@@ -40,22 +47,28 @@ Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const
 Tensor cat(const std::vector<Tensor>& tensors, int dim) {
   require(!tensors.empty(), "cat: the list of tensors is empty.");
   const Op op("cat", tensors[0]);
-  const int d = op.dim(dim, tensors[0]);
-  Tensor widest = tensors[0];
+  // As in PyTorch, a tensor of shape [0] joins any other: a result can start as zeros({0}) and grow.
+  const auto has_shape = [](const Tensor& part) { return part.shape() != Shape{0}; };
+  const auto model = std::ranges::find_if(tensors, has_shape);
+  const Tensor& first = model == tensors.end() ? tensors[0] : *model;
+  const int d = op.dim(model == tensors.end() ? 0 : dim, first);
+  std::vector<Tensor> parts;
+  Tensor widest = first;
   std::vector<std::int64_t> starts{0};
-  for (const Tensor& part : tensors) {
+  const Shape none = with_size(first.shape(), d, 0);
+  for (const Tensor& given : tensors) {
+    const Tensor& part = parts.emplace_back(has_shape(given) ? given : given.reshape(none));
     op.same_device(part);
-    op.require(part.dim() == widest.dim() && with_size(part.shape(), d, 0) == with_size(widest.shape(), d, 0),
-               "tensor {} has shape {} and tensor 0 has {}, but they may differ only in dimension {}.",
-               starts.size() - 1, part.shape(), tensors[0].shape(), dim);
+    op.require(part.dim() == first.dim() && with_size(part.shape(), d, 0) == none,
+               "tensor {} has shape {} and tensor {} has {}, but they may differ only in dimension {}.",
+               starts.size() - 1, part.shape(), &first - tensors.data(), first.shape(), dim);
     if (promote(widest, part) != widest.dtype()) widest = part;
     starts.push_back(starts.back() + part.size(d));
   }
   const Shape shape = with_size(widest.shape(), d, starts.back());
   Tensor out = empty_lying_as(widest, shape);
-  std::vector<Tensor> parts;
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    parts.push_back(tensors[i].to(out.dtype()));
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    parts[i] = parts[i].to(out.dtype());
     copy_into(out.narrow(d, starts[i], parts[i].size(d)), parts[i]);
   }
   record_many("cat", {&out, 1}, parts, [starts, d](Gradients& grads, const Node& /*node*/) {
@@ -108,6 +121,8 @@ Tensor pad(const Tensor& x, const Shape& before_after, double value) {
   op.require(before_after.size() % 2 == 0 && pairs <= x.dim(),
              "{} must hold two amounts for each of the last dimensions of {}.", before_after, x.shape());
   require_holds("pad", x.dtype(), value);
+  const auto plausible = [](std::int64_t amount) { return amount > INT64_MIN / 4 && amount < INT64_MAX / 4; };
+  op.require(std::ranges::all_of(before_after, plausible), "{} has an amount beyond any tensor's size.", before_after);
   Tensor kept = x;
   Shape shape = x.shape();
   Shape corner = row_major(shape);  // where `kept` starts in the result
@@ -132,6 +147,7 @@ Tensor pad(const Tensor& x, const Shape& before_after, double value) {
 }
 
 Tensor flip(const Tensor& x, int dim) {
+  if (x.defined() && x.dim() == 0) return flip(x.unsqueeze(0), dim).squeeze(0);
   const Op op("flip", x);
   const int d = op.dim(dim, x);
   const Tensor out = empty_like(x);
@@ -141,7 +157,9 @@ Tensor flip(const Tensor& x, int dim) {
 }
 
 Tensor index_select(const Tensor& x, int dim, const Tensor& indices) {
+  if (x.defined() && x.dim() == 0 && indices.numel() == 1) return index_select(x.unsqueeze(0), dim, indices).squeeze(0);
   const Op op("index_select", x, indices);
+  refuse_mask(op, indices);
   const int d = op.dim(dim, x);
   op.require(indices.dim() <= 1, "the indices have shape {}, but must be 1-D. embedding() takes any shape.",
              indices.shape());
@@ -151,6 +169,7 @@ Tensor index_select(const Tensor& x, int dim, const Tensor& indices) {
 
 Tensor take_along_dim(const Tensor& x, const Tensor& indices, int dim) {
   const Op op("take_along_dim", x, indices);
+  refuse_mask(op, indices);
   const int d = op.dim(dim, x);
   op.require(indices.dim() == x.dim(), "the indices {} need as many dimensions as the tensor {}. unsqueeze() them?",
              indices.shape(), x.shape());

@@ -51,6 +51,11 @@ Tensor Loss::operator()(const Tensor& input, const Tensor& target, LossOptions o
 Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, CrossEntropyOptions options) const {
   const Op op("cross_entropy", logits, classes);
   op.require_floating({logits});
+  op.require(classes.shape() != logits.shape(),
+             "the target {} has the shape of the logits, but must hold one class index for each row. For probabilities "
+             "or one-hot rows over several classes, write -mean(sum(target * log_softmax(logits, 1), 1)). For one "
+             "logit a row, use binary_cross_entropy_with_logits.",
+             classes.shape());
   op.require(classes.dtype() == DType::int64,
              "the classes are {}, but must be int64 indices. Convert them with to(DType::int64).", classes.dtype());
   const int class_dim = logits.dim() == 1 ? 0 : 1;

@@ -67,8 +67,18 @@ Tensor clamp(const Tensor& x, Scalar low, Scalar high) {
     mark_bounded(out, x);
     return out;
   }
-  const Tensor wide = x.to(DType::int64);  // so that a bound beyond uint8 does not wrap
-  return minimum(maximum(wide, constant(low, wide)), constant(high, wide)).to(x.dtype());
+  if (x.dtype() == DType::uint8) {
+    // What the ends of uint8's range become. A bound beyond them that is never reached does no harm.
+    const auto clamped = [&](std::int64_t end) {
+      const Scalar result = std::min(std::max(end, low.as<std::int64_t>()), high.as<std::int64_t>());
+      require_holds("clamp", DType::uint8, result);
+      return constant(result, x);
+    };
+    return minimum(maximum(x, clamped(0)), clamped(255));
+  }
+  const bool flags = low.dtype() == DType::boolean && high.dtype() == DType::boolean;
+  const Tensor wide = flags ? x : x.to(DType::int64);
+  return minimum(maximum(wide, constant(low, wide)), constant(high, wide));
 }
 
 Tensor where(const Tensor& mask, const Tensor& yes, const Tensor& no) {

@@ -35,7 +35,7 @@ void require_holds(const char* op, DType dtype, Scalar value) {
   const bool holds = dtype == DType::uint8   ? number > -1 && number < 256
                      : dtype == DType::int64 ? !is_floating(value.dtype()) || (number >= -0x1p63 && number < 0x1p63)
                                              : true;
-  require(holds, "{}: a tensor of {} cannot hold {}. Convert it with to(DType).", op, dtype, number);
+  require(holds, "{}: a tensor of {} cannot hold {}. Use a dtype that can.", op, dtype, number);
 }
 
 Shape broadcast(const Op& op, const Shape& a, const Shape& b) {

@@ -3,6 +3,10 @@
 #include <optional>
 
 #include "engine/autograd/formula.h"
+#include "engine/backend.h"
+#include "engine/runtime/warn.h"
+#include "ops/convert.h"
+#include "ops/math.h"
 #include "ops/op.h"
 #include "ops/reduce.h"
 
@@ -34,6 +38,45 @@ Gradients unchanged(const Tensor& grad) { return {grad}; }
 
 }  // namespace
 
+void detail::require_fits(const char* op, DType dtype, const Tensor& values) {
+  const DTypeFacts &to = facts_of(dtype), &from = facts_of(values.dtype());
+  const bool narrows = to.kind == NumberKind::integer && (from.kind > to.kind || from.size > to.size);
+  if (!narrows || values.numel() == 0) return;
+  const Tensor lowest = amin(values.detach()), highest = amax(values.detach());
+  const bool bytes = dtype == DType::uint8;
+  if (backend(values.device()).on_host()) {
+    for (const double value : {lowest.item(), highest.item()}) {
+      require(bytes ? holds<std::uint8_t>(value) : holds<std::int64_t>(value),
+              "{}: {} cannot hold the value {}. clamp() the tensor first, and replace any NaN with where().", op, dtype,
+              value);
+    }
+    return;
+  }
+  // Reading the two would make the host wait, so the device reports a misfit as it does a bad index.
+  const Tensor fits = bytes ? (lowest > -1) & (highest < 256) : (lowest >= -0x1p63) & (highest < 0x1p63);
+  kernels(values.device())
+      .check_indices(
+          converted(~fits, DType::int64), 1, 0,
+          bytes ? "cast: uint8 cannot hold a value. clamp() the tensor first, and replace any NaN with where()."
+                : "cast: int64 cannot hold a value. clamp() the tensor first, and replace any NaN with where().");
+}
+
+Tensor detail::converted(const Tensor& tensor, DType dtype) {
+  if (dtype == tensor.dtype()) return tensor;
+  Tensor out = empty_like(tensor, dtype);
+  copy_into(out, tensor);
+  return out;
+}
+
+void detail::warn_if_reshape_copied(const char* op, const Tensor& target) {
+  if (impl(target).storage->reshaped_from.expired()) return;  // then nobody can miss the change
+  warn(
+      Warning::reshape_copied,
+      "{}: the tensor {} comes from a reshape() or flatten() that had to copy, so the original does not change. Change "
+      "the original itself, or make it row-major first with x = x.contiguous(). To change a copy, clone() it.",
+      op, target.shape());
+}
+
 Tensor Tensor::to(Device device) const {
   if (device == this->device()) return *this;
   const Tensor out = record("to", copy_of(*this, device), {*this},
@@ -44,8 +87,8 @@ Tensor Tensor::to(Device device) const {
 Tensor Tensor::to(DType dtype) const {
   if (dtype == this->dtype()) return *this;
   const Op op("cast", *this);
-  Tensor out = empty_like(*this, dtype);
-  copy_into(out, *this);
+  require_fits("cast", dtype, *this);
+  const Tensor out = converted(*this, dtype);
   op.record(out, {*this}, [source = this->dtype()](const Tensor& grad) { return Gradients{grad.to(source)}; });
   return linear_in(out, *this, [dtype](const Tensor& x) { return x.to(dtype); });
 }
@@ -72,9 +115,16 @@ Tensor Tensor::reshape(const Shape& shape) const {
   require(count_elements(sizes) == numel(), "reshape: the {} elements of {} do not fill {}.", numel(), this->shape(),
           shape);
   const std::optional<Shape> steps = strides_as(*this, sizes);
-  if (!steps) return contiguous().reshape(sizes);
-  const Tensor out = record("reshape", view(*this, sizes, *steps), {*this},
-                            [source = this->shape()](const Tensor& grad) { return Gradients{grad.reshape(source)}; });
+  if (!steps) {
+    const Tensor copy = contiguous();
+    impl(copy).storage->reshaped_from = impl(*this).storage;
+    return copy.reshape(sizes);
+  }
+  const Tensor out =
+      record("reshape", view(*this, sizes, *steps), {*this}, [source = this->shape()](const Tensor& grad) {
+        // A copy that becomes a leaf's gradient is the user's to change.
+        return Gradients{(strides_as(grad, source) ? grad : grad.contiguous()).reshape(source)};
+      });
   return linear_in(out, *this, [sizes](const Tensor& x) { return x.reshape(sizes); });
 }
 
@@ -107,6 +157,7 @@ Tensor Tensor::permute(const Shape& dims) const {
 }
 
 Tensor Tensor::transpose(int dim0, int dim1) const {
+  if (dim() == 0) return unsqueeze(0).transpose(dim0, dim1).squeeze(0);
   const int a = wrap_dim("transpose", dim0, shape());
   const int b = wrap_dim("transpose", dim1, shape());
   Shape dims;

@@ -77,6 +77,7 @@ TEST_CASE("a tensor has its own copy of the values that it was made from") {
 }
 
 TEST_CASE("views share memory, and reshape copies only when it must") {
+  const test::Allow copies("reshape_copied");
   const Tensor x = arange(24).reshape({2, 3, 4});
   const Tensor turned = x.permute({2, 0, 1});
   turned.reshape({4, 6})[1].fill_(-1);  // the last two are evenly spaced, so this is a view
@@ -111,7 +112,7 @@ TEST_CASE("a large copy follows any strides, at any thread count") {
 }
 
 TEST_CASE("indices past 2^31 work") {
-  if (current_device().is_cuda()) return;  // the stand-in would touch all of it
+  if (test::simulated()) return;  // the stand-in would touch all of it
   constexpr std::int64_t size = (std::int64_t{1} << 31) + 64;
   const Tensor x = ones({1}, {.dtype = DType::uint8}).expand({size});
   CHECK(x.numel() == size);

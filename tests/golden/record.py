@@ -258,11 +258,26 @@ def images() -> None:
             op(name, lambda x, *a, f=name: getattr(F, f)(x, a[0:2], a[2:4], a[4:6]), image, args=args)
 
 
+def degenerate_shapes() -> None:
+    for dims in [0, 0], [-1, 0], [0, 1]:
+        op("transpose", torch.transpose, rand(), args=dims)
+    for dim in 0, -1, 1:
+        op("flip", lambda x, dim: x.flip(dim), rand(), args=[dim])
+        op("index_select", lambda x, i, dim: x.index_select(dim, i), rand(), torch.tensor([0]), args=[dim])
+        op("take_along_dim", torch.take_along_dim, rand(), torch.tensor(0), args=[dim])
+        for a, b in (rand(0), rand(1, 2)), (below(5, 2, 2), rand(0)), (rand(0), rand(0)), (rand(0, 3), rand(1, 2)):
+            op("cat", lambda a, b, dim: torch.cat([a, b, a], dim), a, b, args=[dim])
+    for bounds in [2, 5], [0, 1]:
+        op("clamp_int", torch.clamp, torch.tensor([False, True]), args=bounds)
+
+
 def losses() -> None:
     for reduction, word in enumerate(REDUCTIONS):
         for name in "mse_loss", "smooth_l1_loss", "binary_cross_entropy_with_logits":
             pairs = [(rand(3, 2), rand(3, 2).abs() / 2), (rand(0, 2), rand(0, 2)), (rand(), rand().abs() / 2)]
-            pairs += [(special(), torch.full([14], value)) for value in ([0.0, 1.0] if word == "none" else [])]
+            # PyTorch's logistic loss of an infinite logit is NaN even where the limit exists.
+            edges = special()[: 12 if name.startswith("binary") else None]
+            pairs += [(edges, torch.full_like(edges, value)) for value in ([0.0, 1.0] if word == "none" else [])]
             for x, y in pairs:
                 op(name, lambda x, y, _, f=name, r=word: getattr(F, f)(x, y, reduction=r), x, y, args=[reduction])
         for logits, classes, ignored in [
@@ -419,7 +434,7 @@ def main() -> None:
     warnings.simplefilter("ignore")  # on the variance of no values, and the like
     lines.append(f"# Written by record.py with PyTorch {torch.__version__}.")
     sections = [unary_ops, binary_ops, reductions, shape_ops, products, images, losses, norms, layers, optimizers]
-    for cases in [*sections, printing]:
+    for cases in [*sections, printing, degenerate_shapes]:
         section(cases.__name__)
         cases()
     Path(__file__).with_name("pytorch.txt").write_text("\n".join(lines) + "\n")

@@ -1,2 +1,2 @@
-suites += {'ops': files('error_test.cpp', 'gradient_test.cpp', 'kernel_test.cpp')}
+suites += {'ops': files('advice_test.cpp', 'edge_test.cpp', 'error_test.cpp', 'gradient_test.cpp', 'kernel_test.cpp')}
 device_suites += 'ops'
