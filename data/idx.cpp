@@ -43,7 +43,7 @@ std::string gunzip(std::string_view packed, std::size_t limit) {
 std::size_t header_size(std::size_t rank) { return 4 + (4 * rank); }
 
 StoredArray parse_header(std::string_view bytes) {
-  static const std::map<char, StoredType> types{
+  const std::map<char, StoredType> types{
       {0x08, {StoredType::unsigned_integer, 1}}, {0x09, {StoredType::signed_integer, 1}},
       {0x0B, {StoredType::signed_integer, 2}},   {0x0C, {StoredType::signed_integer, 4}},
       {0x0D, {StoredType::floating, 4}},         {0x0E, {StoredType::floating, 8}}};

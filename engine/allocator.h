@@ -21,6 +21,7 @@ class Allocator {
   MemoryStats stats();
   void reset_peak();
   void set_limit(std::size_t bytes);
+  std::mutex& mutex() { return mutex_; }  // for fork() to hold
 
  private:
   void* new_block(std::size_t block_bytes);

@@ -8,11 +8,15 @@
 
 #include "engine/allocator.h"
 #include "engine/require.h"
+#include "engine/runtime/lifetime.h"
 
 namespace shoal {
 namespace {
 
 constexpr int max_devices = 1024;  // of each kind
+
+std::array<std::array<std::atomic<detail::Allocator*>, max_devices>, 2> allocators;  // of CPU devices, and of GPUs
+std::mutex opening;
 
 std::vector<Device> numbered(const char* kind, int count) {
   std::vector<Device> devices;
@@ -70,13 +74,20 @@ std::vector<Device> cuda_devices() {
 }
 
 detail::Allocator& detail::allocator(Device device) {
-  static std::array<std::array<std::atomic<Allocator*>, max_devices>, 2> table;
-  std::atomic<Allocator*>& entry = table[device.is_cuda()][static_cast<std::size_t>(device.index())];
+  std::atomic<Allocator*>& entry = allocators[device.is_cuda()][static_cast<std::size_t>(device.index())];
   if (Allocator* found = entry.load(std::memory_order_acquire)) return *found;
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(opening);
   if (!entry) entry = new Allocator(device, open_backend(device));
   return *entry;
+}
+
+// Not the GPUs': CUDA does not work in a forked child.
+void detail::lock_allocators(bool locked) {
+  if (locked) opening.lock();
+  for (Allocator* cpu : allocators[0]) {
+    if (cpu) locked ? cpu->mutex().lock() : cpu->mutex().unlock();
+  }
+  if (!locked) opening.unlock();
 }
 
 detail::Backend& detail::backend(Device device) { return allocator(device).backend(); }

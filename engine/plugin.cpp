@@ -36,7 +36,7 @@ std::variant<Plugin*, std::string> open_plugin() {
 }  // namespace
 
 Plugin& cuda_plugin() {
-  static const auto opened = open_plugin();
+  static const auto& opened = *new auto(open_plugin());  // outlives main
   if (const auto* reason = std::get_if<std::string>(&opened)) throw Error(*reason);
   return *std::get<Plugin*>(opened);
 }

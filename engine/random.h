@@ -1,4 +1,5 @@
 // The random generator. It is per thread; replicas, stages and ranks draw from child streams of their caller's.
+// A thread that the program starts has a stream of its own, derived from the main thread's seed when it first draws.
 #pragma once
 
 #include <cstdint>

@@ -24,7 +24,7 @@ Tensor drawn(const char* name, const Shape& shape, const TensorOptions& options,
   return finish(out, options);
 }
 
-Generator take_for(const Tensor& out) { return task_context().generator.take(out.numel() + 2); }
+Generator take_for(const Tensor& out) { return generator().take(out.numel() + 2); }
 
 }  // namespace
 

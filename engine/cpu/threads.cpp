@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "engine/require.h"
+#include "engine/runtime/lifetime.h"
 #include "engine/runtime/task_context.h"
 #include "engine/runtime/workers.h"
 
@@ -112,6 +113,9 @@ void split_over_threads(std::int64_t count, std::int64_t cost, Range body) {
 }
 
 #ifdef _OPENMP
+// In a forked child, libgomp would wait for ever for the threads of the parent's team.
+void stop_idle_team() { omp_pause_resource_all(omp_pause_soft); }
+
 Team::Team(int threads) : previous_threads_(omp_get_max_threads()), previous_dynamic_(omp_get_dynamic()) {
   omp_set_dynamic(0);
   omp_set_num_threads(threads);
@@ -123,6 +127,7 @@ Team::~Team() {
   omp_set_num_threads(previous_threads_);
 }
 #else
+void stop_idle_team() {}
 Team::Team(int /*threads*/) {}
 Team::~Team() = default;
 #endif

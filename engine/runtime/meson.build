@@ -1,1 +1,1 @@
-sources += files('recorder.cpp', 'task_context.cpp', 'warn.cpp', 'workers.cpp')
+sources += files('lifetime.cpp', 'recorder.cpp', 'task_context.cpp', 'warn.cpp', 'workers.cpp')

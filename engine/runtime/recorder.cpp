@@ -3,6 +3,8 @@
 #include <mutex>
 #include <utility>
 
+#include "engine/runtime/lifetime.h"
+
 namespace shoal::detail {
 namespace {
 
@@ -36,6 +38,8 @@ void edit(FunctionRef<void(Listeners&)> change) {
 }  // namespace
 
 std::atomic<bool> any_listener = false;
+
+void lock_listeners(bool locked) { locked ? registry().mutex.lock() : registry().mutex.unlock(); }
 
 void add_listener(std::shared_ptr<Listener> listener) {
   edit([&](Listeners& listeners) { listeners.push_back(std::move(listener)); });

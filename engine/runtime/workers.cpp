@@ -1,12 +1,15 @@
 #include "engine/runtime/workers.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <deque>
 #include <system_error>
 
 #include "engine/backend.h"
 #include "engine/cpu/threads.h"
 #include "engine/require.h"
+#include "engine/runtime/lifetime.h"
 #include "engine/runtime/recorder.h"
 #include "engine/runtime/signal.h"
 #include "engine/runtime/task_context.h"
@@ -15,6 +18,15 @@ namespace shoal::detail {
 namespace {
 
 using Job = FunctionRef<void(std::size_t)>;
+
+// A process that was forked inside a job has neither the other jobs nor, on a worker, anyone to throw to.
+void run_job(const Job& job, std::size_t index) {
+  const unsigned generation = fork_generation();
+  job(index);
+  if (fork_generation() == generation) return;
+  std::fputs("shoal: a process that was forked inside a replica, stage or rank must exit() or exec() there.\n", stderr);
+  std::_Exit(1);
+}
 
 // A thread that runs job(index) each time it is started.
 class Worker {
@@ -25,7 +37,7 @@ class Worker {
   ~Worker() {
     stopping_ = true;
     signal_.notify();
-    job_ ? thread_.detach() : thread_.join();  // it is still busy only if a task has called exit()
+    thread_.join();
   }
 
   void start(const Job& job) {
@@ -38,10 +50,11 @@ class Worker {
 
  private:
   void serve(std::size_t index) {
+    task_context().needs_stream = false;  // the streams of new threads are for the user's
     while (true) {
       signal_.wait_until([&] { return job_ != nullptr || stopping_; });
       if (stopping_) return;
-      (*job_.load())(index);
+      run_job(*job_.load(), index);
       job_ = nullptr;
       signal_.notify();
     }
@@ -51,6 +64,12 @@ class Worker {
   std::atomic<const Job*> job_ = nullptr;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
+};
+
+// One thread's workers. Job 0 may call fork_join again while they are busy, so each depth has its own.
+struct Pools {
+  std::deque<std::deque<Worker>> by_depth;
+  std::size_t busy = 0;
 };
 
 // Throws the exception in flight again as an Error that starts with `who`.
@@ -90,12 +109,15 @@ void FirstFailure::rethrow() const {
   if (failure_ || abandoned_) std::rethrow_exception(failure_ ? failure_ : abandoned_);
 }
 
+void stop_idle_workers() {
+  auto& [pools, busy] = per_thread<Pools>();
+  while (pools.size() > busy) pools.pop_back();
+}
+
 void fork_join(std::size_t count, Job job) {
   if (count == 0) return;
   if (count == 1) return job(0);
-  // Job 0 may fork again while these workers are busy, so each depth has its own.
-  thread_local std::deque<std::deque<Worker>> pools;
-  thread_local std::size_t depth = 0;
+  auto& [pools, depth] = per_thread<Pools>();
   if (pools.size() == depth) pools.emplace_back();
   std::deque<Worker>& workers = pools[depth];
   try {
@@ -105,7 +127,7 @@ void fork_join(std::size_t count, Job job) {
   }
   const Scoped deeper(depth, depth + 1);
   for (std::size_t i = 1; i < count; ++i) workers[i - 1].start(job);
-  job(0);
+  run_job(job, 0);
   for (std::size_t i = 1; i < count; ++i) workers[i - 1].wait();
   note_workers_awake();
 }

@@ -59,7 +59,8 @@ class Tuned final : public Reference {
     if (p.batch == 1 && (p.rows == 1 || p.columns == 1)) return cpu::vector_product(p);
     if (ours_can_win() && cpu::suits_thin_product(p)) return cpu::thin_product(p, out.device());
     if constexpr (have_onednn) {
-      if (p.rows * p.columns > (1 << 21) / p.depth) return cpu::onednn::product(p, out.device());
+      if (p.rows * p.columns > (1 << 21) / p.depth && cpu::onednn::usable())
+        return cpu::onednn::product(p, out.device());
     }
     cpu::small_product(p);
   }
@@ -71,21 +72,21 @@ class Tuned final : public Reference {
   void conv2d(In out, In x, In weight, In bias, const Window& window) const override {
     if (suits_winograd(out, weight, window)) return cpu::winograd::conv2d(out, x, weight, bias, window);
     if constexpr (have_onednn) {
-      if (is_float32(out)) return cpu::onednn::conv2d(out, x, weight, bias, window);
+      if (is_float32(out) && cpu::onednn::usable()) return cpu::onednn::conv2d(out, x, weight, bias, window);
     }
     Reference::conv2d(out, x, weight, bias, window);
   }
   void conv2d_input_grad(In out, In grad, In weight, const Window& window) const override {
     if (suits_winograd(grad, weight, window)) return cpu::winograd::conv2d_input_grad(out, grad, weight, window);
     if constexpr (have_onednn) {
-      if (is_float32(out)) return cpu::onednn::conv2d_input_grad(out, grad, weight, window);
+      if (is_float32(out) && cpu::onednn::usable()) return cpu::onednn::conv2d_input_grad(out, grad, weight, window);
     }
     Reference::conv2d_input_grad(out, grad, weight, window);
   }
   void conv2d_weight_grad(In out, In grad, In x, const Window& window) const override {
     if (suits_winograd(grad, out, window)) return cpu::winograd::conv2d_weight_grad(out, grad, x, window);
     if constexpr (have_onednn) {
-      if (is_float32(out)) return cpu::onednn::conv2d_weight_grad(out, grad, x, window);
+      if (is_float32(out) && cpu::onednn::usable()) return cpu::onednn::conv2d_weight_grad(out, grad, x, window);
     }
     Reference::conv2d_weight_grad(out, grad, x, window);
   }

@@ -1,9 +1,12 @@
 // Convolutions and large matrix products on oneDNN 2 or 3, with primitives cached by shape and thread count.
+#include <atomic>
+#include <cstdlib>
 #include <dnnl.hpp>
 #include <map>
 
 #include "engine/cpu/threads.h"
 #include "engine/require.h"
+#include "engine/runtime/lifetime.h"
 #include "engine/tensor_impl.h"
 #include "ops/cpu/tuned.h"
 
@@ -51,8 +54,22 @@ struct Plan {
   std::shared_ptr<Plan> reorder;  // of the weights, between our layout and the one that the primitive chose
 };
 
+struct ThreadCache {
+  dnnl::stream stream{engine()};
+  std::map<List, Plan> plans;
+};
+
+// oneDNN makes static tables as new primitives need them, and exit() destroys those in turn with the program's own
+// handlers, the latest first. So a handler that is registered after each new primitive runs before any of them goes.
+std::atomic<bool> tables_gone = false;
+
+void watch_for_exit() {
+  static std::atomic<std::int64_t> handlers = 0;
+  if (handlers++ < 10'000) static_cast<void>(std::atexit([] { tables_gone = true; }));  // each takes 32 bytes for good
+}
+
 void run(const Plan& plan, Device device, std::initializer_list<const void*> pointers) {
-  thread_local dnnl::stream stream(engine());
+  dnnl::stream& stream = per_thread<ThreadCache>().stream;
   const Storage scratch(device, plan.scratchpad.get_size());
   std::unordered_map<int, dnnl::memory> memories{{DNNL_ARG_SCRATCHPAD, {plan.scratchpad, engine(), scratch.block}}};
   const auto* pointer = pointers.begin();
@@ -72,15 +89,17 @@ std::shared_ptr<Plan> reorder_plan(const Desc& from, const Desc& to) {
 // that it was made with.
 void with_plan(const char* op, List key, double multiplications, FunctionRef<Plan()> make,
                FunctionRef<void(const Plan&)> use) {
-  thread_local std::map<List, Plan> plans;
   const int threads = multiplications < 1e6 ? 1 : thread_budget();
   const Team team(threads);
   key.push_back(threads);
   try {
+    std::map<List, Plan>& plans = per_thread<ThreadCache>().plans;
     if (plans.size() > 1024) plans.clear();
     auto entry = plans.find(key);
-    if (entry == plans.end()) entry = plans.emplace(std::move(key), make()).first;
+    const bool is_new = entry == plans.end();
+    if (is_new) entry = plans.emplace(std::move(key), make()).first;
     use(entry->second);
+    if (is_new) watch_for_exit();
   } catch (const dnnl::error& error) {
     if (error.status == dnnl_out_of_memory)
       throw OutOfMemory(fmt::format("{}: oneDNN is out of memory. Use a smaller batch.", op));
@@ -141,6 +160,8 @@ Desc matrix_desc(const Matrix& m, std::int64_t rows, std::int64_t columns) {
 }
 
 }  // namespace
+
+bool usable() { return !tables_gone; }
 
 void product(const Product& p, Device device) {
   const auto make = [&] {

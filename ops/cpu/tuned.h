@@ -47,6 +47,8 @@ void conv2d_weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, 
 }  // namespace winograd
 
 namespace onednn {
+// False once exit() may have destroyed a part of the library.
+bool usable();
 void product(const Product& product, Device device);
 void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, const Window& window);
 void conv2d_input_grad(const Tensor& out, const Tensor& grad, const Tensor& weight, const Window& window);
