@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "engine/autograd/formula.h"
+#include "ops/create.h"
+#include "ops/math.h"
 #include "ops/op.h"
 
 namespace shoal {
@@ -24,6 +26,20 @@ void refuse_mask(const Op& op, const Tensor& indices) {
              "mask.to_vector<bool>() is set, or keep the shape and write masked_fill(x, ~mask, 0).");
 }
 
+// Picks from a table with any strides, by the place of each element in memory.
+void pick_by_places(const Op& op, const Tensor& out, const Tensor& table, int dim, const Tensor& indices, bool each) {
+  const Shape single(std::vector<std::int64_t>(table.shape().size(), 1));
+  const auto along = [&](int axis, const Tensor& list) { return list.reshape(with_size(single, axis, list.numel())); };
+  Tensor places = (each ? indices : along(dim, indices)) * strides(table)[dim];
+  std::int64_t last = 0;
+  for (int axis = 0; axis < table.dim(); ++axis) {
+    const std::int64_t size = table.size(axis), stride = strides(table)[axis];
+    if (axis != dim) places = places + along(axis, arange(size, {.device = table.device()})) * stride;
+    last += (size - 1) * stride;
+  }
+  op->pick(out, view(table, {last + 1}, {1}), as_contiguous(places), {1, last + 1, 1}, false);
+}
+
 // `message` formats a bad index and the limit.
 Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const Shape& shape, bool each,
             const char* message) {
@@ -33,13 +49,19 @@ Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const
   const Tensor list = as_contiguous(indices);
   op->check_indices(list, extent.length, extent.length == 0 ? INT64_MIN : 0, message);
   const Tensor out = empty(shape, x);
-  op->pick(out, as_contiguous(x), list, extent, each);
-  return op.record(out, {x, indices},
-                   [list = saved_for(x, list), source = x.shape(), extent, each](const Tensor& grad) {
-                     const Tensor table = empty(source, grad);
-                     kernels(grad.device()).pick_grad(table, as_contiguous(grad), *list, extent, each);
-                     return Gradients{table, {}};
-                   });
+  if (!is_contiguous(x) && out.numel() < x.numel() / 16) {  // copying a data set for each batch would be quadratic
+    pick_by_places(op, out, x, dim, list.detach(), each);
+  } else {
+    op->pick(out, as_contiguous(x), list, extent, each);
+  }
+  return op.record(out, {x, indices}, [list = saved_for(x, list), extent, each](const Tensor& grad, const Node& node) {
+    add_to_input(node, 0, [&](const Tensor& sum) {
+      const Tensor table = as_contiguous(sum);
+      kernels(grad.device()).pick_grad(table, as_contiguous(grad), *list, extent, each);
+      if (!is_contiguous(sum)) copy_into(sum, table);
+    });
+    return Gradients(2);
+  });
 }
 
 }  // namespace
@@ -104,7 +126,6 @@ std::vector<Tensor> split(const Tensor& x, std::int64_t size, int dim) {
   for (std::int64_t first = 0; first < x.size(d) || parts.empty(); first += size) {
     parts.push_back(whole.narrow(d, first, std::min(size, x.size(d) - first)));
   }
-  // One node for all parts: a narrow() each would fill a whole gradient each.
   record_many("split", parts, {&x, 1}, [d](Gradients& grads, const Node& node) {
     for (std::size_t i = 0; i < grads.size(); ++i) {
       const Slot& slot = node.outputs[i];

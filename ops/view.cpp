@@ -171,10 +171,9 @@ Tensor Tensor::narrow(int dim, std::int64_t start, std::int64_t length) const {
   require(first >= 0 && length >= 0 && length <= size(d) - first,
           "narrow: {} elements from {} do not fit in dimension {} of {}.", length, start, dim, shape());
   const Tensor out = view(*this, with_size(shape(), d, length), strides(*this), first * strides(*this)[d]);
-  record("narrow", out, {*this}, [source = shape(), d, first, length](const Tensor& grad) {
-    const Tensor whole = filled(source, 0, grad.dtype(), grad.device());
-    copy_into(whole.narrow(d, first, length), grad);
-    return Gradients{whole};
+  record("narrow", out, {*this}, [d, first, length](const Tensor& grad, const Node& node) {
+    add_to_input(node, 0, [&](const Tensor& sum) { add_into(sum.narrow(d, first, length), grad); });
+    return Gradients(1);
   });
   return linear_in(out, *this, [=](const Tensor& x) { return x.narrow(d, first, length); });
 }

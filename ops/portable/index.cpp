@@ -1,4 +1,5 @@
-// Picking by index, and its gradient. Every element of that is summed by one thread in index order, with no atomics.
+// Picking by index, and adding its gradient to a table. Every element of that is summed by one thread in index order,
+// with no atomics.
 #include "ops/portable/portable.h"
 
 namespace shoal::detail::SHOAL_BACKEND {
@@ -43,10 +44,9 @@ void add_back(In table, In picked, In indices, Extent extent, bool each) {
   const T* from = data<T>(picked);
   T* to = data<T>(table);
   if (inner == 1) {
-    launch::each(table.device(), extent.outer, count + extent.length, [=] SHOAL_DEVICE(int64_t o) {
+    launch::each(table.device(), extent.outer, count, [=] SHOAL_DEVICE(int64_t o) {
       const int64_t* own = index + (each ? o * count : 0);
       T* line = to + o * extent.length;
-      for (int64_t at = 0; at < extent.length; ++at) line[at] = 0;
       for (int64_t j = 0; j < count; ++j) {
         if (within(own[j], 0, extent.length)) line[own[j]] += from[o * count + j];
       }
@@ -56,25 +56,22 @@ void add_back(In table, In picked, In indices, Extent extent, bool each) {
   // A stripe is a range of the table's rows, and never an empty one, which within() cannot take.
   const int64_t height = ceil_div(extent.length, ceil_div(launch::stripes(), extent.outer));
   const int64_t stripes = ceil_div(extent.length, height);
-  launch::rows(table.device(), extent.outer * stripes, (count + height) * inner,
-               [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
-                 const int64_t o = row / stripes, first = row % stripes * height,
-                               last = lesser(first + height, extent.length);
-                 T* slab = to + o * extent.length * inner;
-                 for (int64_t at = first; at < last; ++at)
-                   threads.each(inner, [&](int64_t i) { slab[at * inner + i] = 0; });
-                 for (int64_t j = 0; j < count; ++j) {
-                   const int64_t source = (o * count + j) * inner;
-                   if (each) {
-                     threads.each(inner, [&](int64_t i) {
-                       const int64_t at = index[source + i];
-                       if (within(at, first, last)) slab[at * inner + i] += from[source + i];
-                     });
-                   } else if (const int64_t at = index[j]; within(at, first, last)) {
-                     threads.each(inner, [&](int64_t i) { slab[at * inner + i] += from[source + i]; });
-                   }
-                 }
-               });
+  launch::rows(
+      table.device(), extent.outer * stripes, count * inner, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
+        const int64_t o = row / stripes, first = row % stripes * height, last = lesser(first + height, extent.length);
+        T* slab = to + o * extent.length * inner;
+        for (int64_t j = 0; j < count; ++j) {
+          const int64_t source = (o * count + j) * inner;
+          if (each) {
+            threads.each(inner, [&](int64_t i) {
+              const int64_t at = index[source + i];
+              if (within(at, first, last)) slab[at * inner + i] += from[source + i];
+            });
+          } else if (const int64_t at = index[j]; within(at, first, last)) {
+            threads.each(inner, [&](int64_t i) { slab[at * inner + i] += from[source + i]; });
+          }
+        }
+      });
 }
 
 }  // namespace
@@ -85,7 +82,7 @@ void Portable::pick(In picked, In table, In indices, Extent extent, bool each) c
 }
 
 void Portable::pick_grad(In table, In picked, In indices, Extent extent, bool each) const {
-  if (table.numel() == 0) return;
+  if (table.numel() == 0 || picked.numel() == 0) return;
   dispatch_floating(table.dtype(), [&]<class T>(T) { add_back<T>(table, picked, indices, extent, each); });
 }
 

@@ -1,5 +1,6 @@
 // Every differentiable op: its gradient against finite differences, its float32 kernels against its float64 ones on the
 // CPU, and the same again on inputs that are not contiguous.
+#include "engine/runtime/recorder.h"
 #include "tests/check.h"
 
 using namespace shoal;
@@ -182,4 +183,54 @@ TEST_CASE("dropout keeps the mean, and its gradient is its mask") {
   CHECK_CLOSE(x.grad(), y);
   CHECK_CLOSE(dropout(x, 1), zeros_like(x));
   CHECK_CLOSE(dropout(x, 0.25, false), x);
+}
+
+TEST_CASE("the bytes that a loop over slices allocates grow in line with the slices") {
+  struct Counter : detail::Listener {
+    void begin(const detail::Event& /*event*/) override {}
+    void end() override {}
+    void allocated(Device /*device*/, const void* /*block*/, std::size_t size) override { bytes += size; }
+    std::size_t bytes = 0;
+  };
+  using Slice = Tensor (*)(const Tensor& x, std::int64_t t);
+  const std::vector<std::pair<std::string, Slice>> slices{
+      {"operator[]", [](const Tensor& x, std::int64_t t) { return x[t]; }},
+      {"narrow", [](const Tensor& x, std::int64_t t) { return x.narrow(0, t, 1); }},
+      {"index_select", [](const Tensor& x, std::int64_t t) { return index_select(x, 0, tensor({t})); }},
+      {"take_along_dim",
+       [](const Tensor& x, std::int64_t t) {
+         return take_along_dim(x, full({1, 1}, t), 0);
+       }},
+      {"embedding", [](const Tensor& x, std::int64_t t) { return embedding(tensor({t}), x); }}};
+  for (const auto& entry : slices) {
+    for (const bool transposed : {false, true}) {
+      CAPTURE(entry.first);
+      CAPTURE(transposed);
+      const auto bytes_for = [&](std::int64_t steps) {
+        const Tensor leaf = randn(transposed ? Shape{16, steps} : Shape{steps, 16}, {.requires_grad = true});
+        const Tensor x = transposed ? leaf.transpose(0, 1) : leaf;
+        const auto counter = std::make_shared<Counter>();
+        detail::add_listener(counter);
+        Tensor h = zeros({1, 16});
+        for (std::int64_t t = 0; t < steps; ++t) h = h + entry.second(x, t) * t;
+        sum(h).backward();
+        detail::remove_listener(counter.get());
+        const Tensor weights = arange(steps).unsqueeze(1).expand(x.shape());
+        CHECK_CLOSE(h[0], sum(x * weights, 0), 1e-2);
+        CHECK_CLOSE(transposed ? leaf.grad().transpose(0, 1) : leaf.grad(), weights);
+        return counter->bytes;
+      };
+      CHECK(bytes_for(400) < 11 * bytes_for(40));
+    }
+  }
+}
+
+TEST_CASE("slices add to a gradient that lies in another order, or that others hold") {
+  const Tensor x = ones({2, 3}, {.requires_grad = true}), seed = ones({3, 2}).transpose(0, 1);
+  const Tensor parts = sum(index_select(x, 1, tensor({2, 2}))) + sum(x[0]);
+  const Tensor whole = autograd::function(
+      "same", {x}, [] { return zeros({}); }, [&](auto&&...) { return std::vector{seed}; });
+  (parts + whole).backward();
+  CHECK_CLOSE(x.grad().flatten(), tensor({2, 2, 4, 1, 1, 3}));
+  CHECK_CLOSE(seed, ones({2, 3}));
 }
