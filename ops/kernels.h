@@ -49,10 +49,10 @@ struct AdamStep {
   double weight_decay, shrink;          // Adam adds to the gradient; AdamW multiplies the parameter
 };
 
-// What clipping multiplies gradients by, unless it is 1 or more. The margin is PyTorch's 1e-6, but shrinks with a norm
-// below 1, which it would otherwise swamp.
+// What clipping multiplies gradients by, unless it is 1 or more. The margin is PyTorch's 1e-6, which a tiny norm goes
+// without, since it would be swamped.
 SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
-  return norm == 0 ? 1 : max_norm / (norm + 1e-6 * (norm < 1 ? norm : 1));
+  return norm == 0 ? 1 : max_norm / (norm + (norm < 1e-3 ? 0 : 1e-6));
 }
 
 // The list is a macro so that the interface and ops/portable/, which implements all of it, cannot drift apart.
