@@ -113,9 +113,8 @@ void Mailbox::announce() {
   changed_.notify_all();
 }
 
-bool Mailbox::spin(std::uint64_t seen) const {
-  const auto limit = std::chrono::steady_clock::now() + spin_time;
-  for (int turn = 0; news_ == seen; ++turn) {
+bool Mailbox::spin(FunctionRef<bool()> has_news, std::chrono::steady_clock::time_point limit) {
+  for (int turn = 0; !has_news(); ++turn) {
     if (turn < 1000) continue;
     if (std::chrono::steady_clock::now() >= limit) return false;
     std::this_thread::yield();  // there may be more ranks than cores
@@ -152,7 +151,7 @@ std::optional<Message> Mailbox::receive(int inbox, std::span<const int> awaited,
     }
     if (!sleepy) {
       lock.unlock();
-      sleepy = !spin(seen);
+      sleepy = !spin([&] { return news_ != seen; }, std::chrono::steady_clock::now() + spin_time);
       continue;
     }
     if (!deadline) deadline = after(patience);
@@ -234,6 +233,7 @@ void Mailbox::leave() {
   }
   announce();
   post_to_all({Type::goodbye, left_early(rank_)});
+  on_leaving();
 }
 
 }  // namespace shoal::detail

@@ -98,6 +98,10 @@ class Mailbox {
   void lose(int peer);
   // Called once, before the others are told.
   virtual void on_failure(int /*culprit*/) {}
+  // Called once, after the others are told.
+  virtual void on_leaving() {}
+  // Waits without sleeping. False at the limit.
+  virtual bool spin(FunctionRef<bool()> has_news, std::chrono::steady_clock::time_point limit);
 
  private:
   struct Fault {
@@ -119,7 +123,6 @@ class Mailbox {
   std::optional<Fault> obstacle(std::span<const int> awaited) const;
   void wait_briefly(std::unique_lock<std::mutex>& lock, FunctionRef<bool()> done);
   void announce();
-  bool spin(std::uint64_t seen) const;
 
   const int rank_;
   const std::chrono::milliseconds timeout_;

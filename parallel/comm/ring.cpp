@@ -18,18 +18,6 @@
 namespace shoal::detail {
 namespace {
 
-void reduce_into(const Tensor& own, const Tensor& arrived, ReduceOp op) {
-  if (op == ReduceOp::max) {
-    copy_into(own, maximum(own, arrived));
-  } else if (op == ReduceOp::min) {
-    copy_into(own, minimum(own, arrived));
-  } else if (is_floating(own.dtype())) {
-    add_into(own, arrived);
-  } else {
-    copy_into(own, own + arrived);
-  }
-}
-
 // Between threads, to send is to lend the tensor: the receiver copies it, on whatever devices, and says when it has.
 class ThreadRing final : public Ring {
  public:
@@ -94,6 +82,18 @@ void Ring::pass_on(const char* phase, int step, const Tensor& outgoing, const Te
   const Span span({Activity::collective, phase, devices_[rank_], devices_[neighbour(1)], byte_size(outgoing), step});
   const auto unless_empty = [](const Tensor& tensor) { return tensor.numel() == 0 ? Tensor() : tensor; };
   send_recv(unless_empty(outgoing), neighbour(1), unless_empty(incoming), neighbour(-1));
+}
+
+void reduce_into(const Tensor& own, const Tensor& arrived, ReduceOp op) {
+  if (op == ReduceOp::max) {
+    copy_into(own, maximum(own, arrived));
+  } else if (op == ReduceOp::min) {
+    copy_into(own, minimum(own, arrived));
+  } else if (is_floating(own.dtype())) {
+    add_into(own, arrived);
+  } else {
+    copy_into(own, own + arrived);
+  }
 }
 
 std::vector<std::int64_t> even_bounds(std::int64_t count, int parts) {

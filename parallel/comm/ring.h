@@ -12,10 +12,10 @@ class Ring : public Communicator {
  public:
   Ring(Control& control, std::vector<Device> devices);
 
-  Pending all_reduce(const Tensor& buffer, ReduceOp op) final;
+  Pending all_reduce(const Tensor& buffer, ReduceOp op) override;
   Pending broadcast(const Tensor& buffer, int root) final;
-  Pending all_gather(const Tensor& buffer, Bounds bounds) final;
-  Pending reduce_scatter(const Tensor& buffer, Bounds bounds, ReduceOp op) final;
+  Pending all_gather(const Tensor& buffer, Bounds bounds) override;
+  Pending reduce_scatter(const Tensor& buffer, Bounds bounds, ReduceOp op) override;
 
  protected:
   Control& control() const { return *control_; }
@@ -30,5 +30,8 @@ class Ring : public Communicator {
   std::vector<Device> devices_;
   int rank_, size_;
 };
+
+// Joins `arrived` into `own`, element by element.
+void reduce_into(const Tensor& own, const Tensor& arrived, ReduceOp op);
 
 }  // namespace shoal::detail

@@ -1,9 +1,15 @@
-// The variables of shoal-run and torchrun, of Open MPI's mpirun, and of Slurm's srun.
+// The variables of shoal-run and torchrun, of Open MPI's mpirun, of MPICH's and Intel MPI's mpiexec, and of Slurm's
+// srun.
 #include "parallel/comm/bootstrap/environment.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <climits>
 #include <cstdlib>
 
 #include "engine/require.h"
@@ -18,6 +24,7 @@ struct Launcher {
 };
 constexpr Launcher plain{"RANK", "WORLD_SIZE", "LOCAL_RANK"};
 constexpr Launcher open_mpi{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"};
+constexpr Launcher pmi{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"};
 // A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks have a step's size.
 constexpr Launcher slurm{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"};
 
@@ -32,11 +39,32 @@ std::optional<int> number(const Variables& variables, const std::string& name, i
   return value;
 }
 
+// Whether this program was typed into the shell of `srun --pty`, whose other tasks are shells too and will never join.
+// Such a shell gives each command a process group of its own. The tasks of an srun started from it inherit
+// SLURM_PTY_PORT, but have no terminal.
+bool in_slurm_shell(const Variables& variables) {
+  if (!variables("SLURM_PTY_PORT") || variables(slurm.rank) != "0") return false;
+  const std::optional<int> task = number(variables, "SLURM_TASK_PID", 1, INT_MAX);
+  return !task || (*task != getpgrp() && Descriptor(open("/dev/tty", O_RDONLY | O_CLOEXEC)));
+}
+
 const Launcher* find_launcher(const Variables& variables) {
   if (variables(plain.rank)) return &plain;
   if (variables(open_mpi.rank)) return &open_mpi;
-  if (variables(slurm.world_size)) return &slurm;
+  // srun may set PMI_RANK too, but not the local rank that mpiexec adds.
+  if (variables(pmi.rank) && (variables(pmi.local_rank) || !variables(slurm.world_size))) return &pmi;
+  require(!variables("PMI_ID") || !variables(pmi.local_rank),
+          "PMI_ID is set but PMI_SIZE is not. Start mpiexec without -pmi-port, or set RANK and WORLD_SIZE.");
+  if (variables(slurm.world_size)) return in_slurm_shell(variables) ? nullptr : &slurm;
   return variables(plain.world_size) ? &plain : nullptr;
+}
+
+// mpiexec gives a job no name. But one process starts all of its ranks on a host, and holds the far end of PMI_FD.
+pid_t pmi_proxy(const Variables& variables) {
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  getsockopt(number(variables, "PMI_FD", 0, INT_MAX).value_or(-1), SOL_SOCKET, SO_PEERCRED, &peer, &length);
+  return peer.pid != 0 ? peer.pid : getppid();
 }
 
 // "gpu[03-05,09],login" starts with "gpu03".
@@ -71,7 +99,11 @@ struct Job {
 Job describe_job(const Launcher& launcher, const Variables& variables, int world_size) {
   const auto text = [&](const char* name) { return variables(name).value_or(""); };
   const auto count = [&](const char* name) { return number(variables, name, 1, max_world_size); };
-  if (&launcher == &plain) return {text("TORCHELASTIC_RESTART_COUNT"), count("LOCAL_WORLD_SIZE") == world_size};
+  if (&launcher == &plain) return {"", count("LOCAL_WORLD_SIZE") == world_size};
+  if (&launcher == &pmi) {
+    if (count("MPI_LOCALNRANKS") != world_size) return {};
+    return {.one_host = true, .port = port_of(std::to_string(pmi_proxy(variables)))};
+  }
   Job job;
   if (&launcher == &open_mpi) {
     job = {text("PMIX_NAMESPACE") + text("OMPI_MCA_ess_base_jobid"), count("OMPI_COMM_WORLD_LOCAL_SIZE") == world_size};
@@ -118,6 +150,8 @@ Placement read_placement(const Variables& variables) {
   placement.one_host = placement.store.is_loopback();
   placement.launcher_serves = variables("TORCHELASTIC_USE_AGENT_STORE") == "True";
   placement.job = job.name;
+  const int gpus_on_node = number(variables, "SLURM_GPUS_ON_NODE", 0, INT_MAX).value_or(INT_MAX);
+  placement.has_own_gpus = launcher == &slurm && placement.local_rank.value_or(0) < gpus_on_node;
   return placement;
 }
 

@@ -20,10 +20,11 @@ struct Placement {
   bool one_host = true;          // then nothing listens beyond loopback
   Address store{};               // unset in a world of one
   bool launcher_serves = false;  // otherwise rank 0 serves the store
-  std::string job{};             // tells this job, and this attempt at it, from others on the same store
+  std::string job{};             // tells this job from others on the same store
+  bool has_own_gpus = false;     // the launcher may show each rank only the GPUs that it has given it
 };
 
-// RANK comes first, then Open MPI's variables, then Slurm's, since each launcher may run inside the next.
+// RANK comes first, then an MPI's variables, then Slurm's, since each launcher may run inside the next.
 Placement read_placement(const Variables& variables = process_variable);
 
 }  // namespace shoal::detail

@@ -34,18 +34,18 @@ bool all_distinct(const std::vector<Device>& devices) {
   return std::ranges::all_of(devices, [&](Device device) { return std::ranges::count(devices, device) == 1; });
 }
 
-Device choose_device(const GroupOptions& options, int rank, int local_rank) {
+Device choose_device(const GroupOptions& options, int rank, int local_rank, bool has_own_gpus) {
   if (options.device) {
     backend(*options.device);
     return *options.device;
   }
   const std::vector<Device> gpus = cuda_devices();
   if (gpus.empty()) return "cpu";
-  require(local_rank < std::ssize(gpus),
+  require(has_own_gpus || local_rank < std::ssize(gpus),
           "rank {} is number {} on its host, counting from 0, but sees only {} GPU{}. Start one rank for each GPU, or "
           "set GroupOptions::device.",
           rank, local_rank, gpus.size(), gpus.size() == 1 ? "" : "s");
-  return gpus[local_rank];
+  return gpus[local_rank % gpus.size()];
 }
 
 // How many ranks up to `end` say the same as this one.
@@ -68,9 +68,14 @@ std::shared_ptr<Group> join_processes(const Placement& placement, const GroupOpt
   Control& control = *meeting.control;
   share_cores(control);
   const int by_host_name = count_alike(control.exchange(host_name()), control.rank(), control.rank());
+  // A script may have shown each rank of a host other GPUs.
+  const std::string visible = pack(host_name(), process_variable("CUDA_VISIBLE_DEVICES").value_or(""));
+  const bool shown_others =
+      count_alike(control.exchange(visible), control.rank(), control.rank()) == 0 && by_host_name > 0;
   std::vector<Device> devices;
   try {
-    const Device own = choose_device(options, control.rank(), placement.local_rank.value_or(by_host_name));
+    const Device own = choose_device(options, control.rank(), placement.local_rank.value_or(by_host_name),
+                                     placement.has_own_gpus || shown_others);
     for (const std::string& name : control.exchange(own.str())) devices.emplace_back(name);
   } catch (const Error& error) {
     throw control.give_up(error.what(), control.rank());
@@ -88,7 +93,7 @@ std::unique_ptr<Communicator> connect_threads(Control& control, const std::vecto
 }
 
 std::shared_ptr<Group> join_alone(const Placement& placement, const GroupOptions& options) {
-  const Device device = choose_device(options, 0, placement.local_rank.value_or(0));
+  const Device device = choose_device(options, 0, placement.local_rank.value_or(0), false);
   return std::make_shared<Group>(thread_controls(1, options.timeout).front(), std::vector{device}, connect_threads);
 }
 

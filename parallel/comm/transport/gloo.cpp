@@ -1,5 +1,6 @@
 // The ring between processes, over Gloo's TCP transport. It uses Gloo's sends and receives, not its collectives: a
 // wait on one's own buffer can be ended when the control channel loses a rank, and a wait inside a collective cannot.
+// Small tensors go over the control channel instead, and two ranks connect when they first have a large one.
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
 #include <pthread.h>
@@ -15,13 +16,14 @@
 #include "engine/runtime/recorder.h"
 #include "engine/tensor_impl.h"
 #include "parallel/comm/bootstrap/environment.h"
-#include "parallel/comm/ring.h"
+#include "parallel/comm/star.h"
 #include "parallel/comm/wire.h"
 
 namespace shoal::detail {
 namespace {
 
 using namespace std::chrono_literals;
+using Type = Message::Type;
 using Buffer = std::unique_ptr<gloo::transport::UnboundBuffer>;
 
 // Gloo writes to its sockets with writev, so a dead peer raises SIGPIPE, on its I/O thread or on the caller's.
@@ -59,23 +61,14 @@ std::shared_ptr<gloo::transport::Device> open_device(const std::string& host) {
   return std::async(std::launch::async, open).get();
 }
 
-class GlooRing final : public Ring {
+class GlooRing final : public Star {
  public:
-  GlooRing(Control& control, std::vector<Device> devices, const std::string& host) : Ring(control, std::move(devices)) {
+  GlooRing(Control& control, std::vector<Device> devices, const std::string& host) : Star(control, std::move(devices)) {
     guarded([&] {
       context_ = open_device(host)->createContext(control.rank(), control.size());
       context_->setTimeout(std::min<std::chrono::milliseconds>(control.timeout(), 24h));
-      for (const int peer : control.others()) {
-        const std::vector<char> address = context_->createPair(peer)->address().bytes();
-        control.post(peer, {Message::Type::setup, std::string(address.begin(), address.end())});
-      }
-      watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
-      for (const int peer : control.others()) {
-        const std::string address = control.receive(peer, Message::Type::setup).bytes;
-        context_->getPair(peer)->connect({address.begin(), address.end()});
-      }
-      control.exchange("");  // a rank that left at once would close connections that others are still opening
     });
+    watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
   }
 
   const char* name() const override { return "gloo"; }
@@ -89,12 +82,31 @@ class GlooRing final : public Ring {
       span.emplace(Event{Activity::copy, "copy", device_of(control().rank()), device_of(to), byte_size(source), to});
       over_link(byte_size(source), [] {});
     }
-    guarded([&] { transfer(source, to, target, from); });
+    const auto small = [](const Tensor& tensor) { return tensor.defined() && is_small(tensor); };
+    const auto large = [](const Tensor& tensor) { return tensor.defined() && !is_small(tensor); };
+    if (small(source))
+      control().post(to, {Type::payload, {reinterpret_cast<const char*>(data(source)), byte_size(source)}});
+    if (large(source) || large(target)) {
+      guarded([&] { transfer(large(source) ? source : Tensor(), to, large(target) ? target : Tensor(), from); });
+    }
+    if (small(target))
+      control().receive(from, Type::payload).bytes.copy(reinterpret_cast<char*>(data(target)), byte_size(target));
     if (!on_host(incoming)) copy_into(incoming, target);
     return {};
   }
 
  private:
+  void connect(int peer) {
+    std::unique_lock lock(mutex_);
+    if (context_->getPair(peer)) return;
+    gloo::transport::Pair& pair = *context_->createPair(peer);
+    const std::vector<char> own = pair.address().bytes();
+    lock.unlock();
+    control().post(peer, {Type::setup, std::string(own.begin(), own.end())});
+    const std::string address = control().receive(peer, Type::setup).bytes;
+    pair.connect({address.begin(), address.end()});
+  }
+
   void transfer(const Tensor& source, int to, const Tensor& target, int from) {
     {
       const std::lock_guard lock(mutex_);
@@ -106,8 +118,18 @@ class GlooRing final : public Ring {
     // Gloo's own time-out would close the connections, and the peers would blame this rank.
     constexpr std::uint64_t slot = 0;
     constexpr std::chrono::milliseconds never = std::chrono::years(2);
-    if (receiving_) receiving_->recv(from, slot);
-    if (sending_) sending_->send(to, slot);
+    const auto start_sending = [&] {
+      connect(to);
+      sending_->send(to, slot);
+    };
+    // Connecting waits for the peer, who may be waiting for the other half.
+    const bool apart = receiving_ && sending_ && to != from && !(context_->getPair(to) && context_->getPair(from));
+    std::future<void> started = apart ? std::async(std::launch::async, start_sending) : std::future<void>();
+    if (receiving_) {
+      connect(from);
+      receiving_->recv(from, slot);
+    }
+    if (sending_) apart ? started.get() : start_sending();
     const bool done = (!receiving_ || receiving_->waitRecv(never)) && (!sending_ || sending_->waitSend(never));
     if (!done) throw control().fault() ? control().transport_failed("aborted") : control().time_out();
     drop_buffers();
@@ -151,11 +173,13 @@ class GlooRing final : public Ring {
   }
 
   void close_pairs() {
-    for (const int peer : control().others()) context_->getPair(peer)->close();
+    for (const int peer : control().others()) {
+      if (const auto& pair = context_->getPair(peer)) pair->close();
+    }
   }
 
   std::shared_ptr<gloo::transport::Context> context_;
-  std::mutex mutex_;  // guards the next three against the watchdog
+  std::mutex mutex_;  // guards the pairs and the next three against the watchdog
   Buffer sending_, receiving_;
   Deadline deadline_ = Deadline::max();
   std::jthread watchdog_;

@@ -3,9 +3,11 @@
 
 #include <arpa/inet.h>
 #include <fcntl.h>
+#include <linux/sockios.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -171,6 +173,14 @@ bool Socket::read_some(std::string& bytes) const {
   if (count <= 0) return count < 0 && would_block();
   bytes.append(buffer.data(), static_cast<std::size_t>(count));
   return true;
+}
+
+bool Socket::has_unsent() const {
+  tcp_info state{};
+  socklen_t length = sizeof state;
+  getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &state, &length);
+  int count = 0;
+  return state.tcpi_state == TCP_ESTABLISHED && ioctl(fd(), SIOCOUTQNSD, &count) == 0 && count > 0;
 }
 
 bool Socket::wait_readable(Deadline deadline) const { return wait_for(fd(), POLLIN, deadline); }

@@ -66,6 +66,8 @@ class Socket {
   bool write_some(std::string& bytes) const;
   bool read_some(std::string& bytes) const;
   bool wait_readable(Deadline deadline) const;
+  // Whether bytes that were written still wait in this host for their turn.
+  bool has_unsent() const;
 
   int fd() const { return fd_.get(); }
   explicit operator bool() const { return static_cast<bool>(fd_); }

@@ -2,9 +2,10 @@
 // and answers a probe, whatever else it is doing.
 #include "parallel/comm/transport/socket_control.h"
 
-#include <poll.h>
+#include <sys/epoll.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdlib>
 #include <set>
 #include <thread>
@@ -13,6 +14,8 @@
 
 namespace shoal::detail {
 namespace {
+
+using namespace std::chrono_literals;
 
 constexpr std::uint64_t max_message_bytes = 1 << 30;
 
@@ -47,14 +50,32 @@ class OpenChannels {
   std::set<Mailbox*> open_;
 };
 
+Descriptor new_poll_set() {
+  Descriptor set(epoll_create1(EPOLL_CLOEXEC));
+  if (!set) fail("cannot watch the sockets ({})", system_error_text());
+  return set;
+}
+
+void watch(const Descriptor& set, int change, int fd, std::uint32_t events, int label = 0) {
+  epoll_event event{.events = events, .data = {.fd = label}};
+  epoll_ctl(set.get(), change, fd, &event);
+}
+
 class SocketMailbox final : public Mailbox {
  public:
   SocketMailbox(int rank, std::vector<Link> links, std::chrono::milliseconds timeout, std::function<void(int)> blame)
       : Mailbox(rank, static_cast<int>(links.size()), timeout),
         links_(std::move(links)),
         writing_(links_.size()),
-        blame_(std::move(blame)),
-        reader_([this] { read_all(); }) {
+        blame_(std::move(blame)) {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank) continue;
+      watch(sockets_, EPOLL_CTL_ADD, links_[peer].socket.fd(), EPOLLIN, peer);
+      if (!links_[peer].received.empty()) read(peer);
+    }
+    watch(alarms_, EPOLL_CTL_ADD, sockets_.get(), EPOLLIN);
+    watch(alarms_, EPOLL_CTL_ADD, stop_.reader.get(), EPOLLIN, -1);
+    reader_ = std::thread([this] { serve(); });
     OpenChannels::instance().add(this);
   }
   SocketMailbox(const SocketMailbox&) = delete;
@@ -66,57 +87,90 @@ class SocketMailbox final : public Mailbox {
     reader_.join();
   }
 
-  // A write that fails needs no report: the reader sees the peer go, or the next wait times out.
+  // A write that fails needs no report: the reader sees the peer go, or the next wait times out. But nothing may
+  // follow half of a message.
   void post(int to, Message message) override {
     require(message.bytes.size() <= max_message_bytes, "a control message of {} bytes is over the limit of {}",
             message.bytes.size(), max_message_bytes);
-    const std::lock_guard lock(writing_[to]);
-    Socket& socket = links_[to].outgoing;
-    if (socket && !socket.write(pack(message.type, message.from, message.inbox, message.bytes), after(timeout())))
-      socket = {};
+    Writing& writing = writing_[to];
+    const std::lock_guard lock(writing.mutex);
+    if (writing.broken) return;
+    writing.broken =
+        !links_[to].socket.write(pack(message.type, message.from, message.inbox, message.bytes), after(timeout()));
   }
 
  private:
+  struct Writing {
+    std::mutex mutex;
+    bool broken = false;
+  };
+
   void on_failure(int culprit) override {
     if (blame_) blame_(culprit);
   }
 
-  void read_all() {
-    std::vector<pollfd> watched;
-    for (const Link& link : links_)
-      watched.push_back({link.incoming.fd(), POLLIN, static_cast<short>(link.incoming ? POLLIN : 0)});
-    watched.push_back({stop_.reader.get(), POLLIN, 0});
-    while (watched.back().revents == 0) {
-      for (int peer = 0; peer < std::ssize(links_); ++peer) {
-        if (watched[peer].revents == 0 || read(peer)) continue;
-        watched[peer] = {-1, 0, 0};
-        lose(peer);
-      }
-      poll(watched.data(), watched.size(), -1);
+  // A closed socket drops what it has yet to send if anything arrives for it, such as the peer's own goodbye.
+  void on_leaving() override {
+    const Deadline limit = after(1s);
+    for (const Link& link : links_) {
+      while (link.socket && link.socket.has_unsent() && !passed(limit)) std::this_thread::sleep_for(1ms);
     }
   }
 
-  // Delivers the whole messages that have arrived. False once the peer has gone.
-  bool read(int peer) {
+  // Waking the reader, which then wakes the rank, costs more than the message. So a rank that expects one reads for
+  // itself, and the reader is not woken meanwhile.
+  bool spin(FunctionRef<bool()> has_news, std::chrono::steady_clock::time_point limit) override {
+    std::unique_lock lock(reading_, std::try_to_lock);
+    if (!lock) return Mailbox::spin(has_news, limit);
+    watch(alarms_, EPOLL_CTL_MOD, sockets_.get(), 0);
+    for (read_ready(); !has_news() && std::chrono::steady_clock::now() < limit; read_ready()) {
+      std::this_thread::yield();  // there may be more ranks than cores
+    }
+    lock.unlock();
+    watch(alarms_, EPOLL_CTL_MOD, sockets_.get(), EPOLLIN);
+    return has_news();
+  }
+
+  void serve() {
+    for (epoll_event event{}; epoll_wait(alarms_.get(), &event, 1, -1) <= 0 || event.data.fd >= 0;) {
+      const std::lock_guard lock(reading_);
+      read_ready();
+    }
+  }
+
+  void read_ready() {
+    std::array<epoll_event, 64> events{};
+    const int count = epoll_wait(sockets_.get(), events.data(), events.size(), 0);
+    for (int i = 0; i < count; ++i) read(events.at(i).data.fd);
+  }
+
+  // Delivers the whole messages that have arrived.
+  void read(int peer) {
     Link& link = links_[peer];
-    const bool open = link.incoming.read_some(link.received);
+    bool open = link.socket.read_some(link.received);
     try {
       for (;;) {
         Unpacker fields(link.received);
         Message message{.type = fields.read<Message::Type>(), .from = fields.read<int>(), .inbox = fields.read<int>()};
         message.bytes = fields.string(max_message_bytes);
-        if (!fields.complete()) return open;
+        if (!fields.complete()) break;
         link.received.erase(0, link.received.size() - fields.rest().size());
         deliver(peer, std::move(message));
       }
     } catch (const Error&) {
-      return false;  // garbage: whatever follows cannot be trusted
+      open = false;  // garbage: whatever follows cannot be trusted
     }
+    if (open) return;
+    watch(sockets_, EPOLL_CTL_DEL, link.socket.fd(), 0);
+    lose(peer);
   }
 
   std::vector<Link> links_;
-  std::vector<std::mutex> writing_;
+  std::vector<Writing> writing_;
   std::function<void(int)> blame_;
+  std::mutex reading_;
+  Descriptor sockets_ = new_poll_set();
+  Descriptor alarms_ = new_poll_set();  // what wakes the reader: `sockets_` and `stop_`
   Pipe stop_;
   std::thread reader_;
 };

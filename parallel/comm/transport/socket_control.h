@@ -10,11 +10,10 @@
 
 namespace shoal::detail {
 
-// The connections with one peer. Each rank dials every other, so that while they meet, each has a socket
-// on which to see the other die.
+// The connection with one peer.
 struct Link {
-  Socket outgoing, incoming;
-  std::string received;  // from `incoming`, and not yet delivered
+  Socket socket;
+  std::string received{};  // and not yet delivered
 };
 
 // `links` is by rank. `blame` is told the rank at fault if the group fails.

@@ -67,6 +67,23 @@ TEST_CASE("all_reduce: all ranks get the same bits, and NaN is kept") {
   });
 }
 
+TEST_CASE("all_reduce: small and large buffers are summed in the ring's order" *
+          doctest::skip(test::devices(1).front().is_cuda())) {
+  on_every_group([](ProcessGroup& group) {
+    const int n = group.size();
+    for (const std::int64_t each : {3, 9000}) {
+      manual_seed(7);
+      const Tensor terms = randn({n, n, each}), own = terms[group.rank()].clone();
+      group.all_reduce(own);
+      for (int piece = 0; piece < n; ++piece) {
+        Tensor expected = terms[(piece + 1) % n][piece];
+        for (int step = 2; step <= n; ++step) expected = expected + terms[(piece + step) % n][piece];
+        CHECK(same(own[piece], expected));
+      }
+    }
+  });
+}
+
 TEST_CASE("all_reduce of views, large integers, booleans and empty tensors") {
   on_every_group([](ProcessGroup& group) {
     const int n = group.size(), r = group.rank();
@@ -204,6 +221,20 @@ TEST_CASE("send_recv: a ring turns, also when one rank uses send and recv instea
       if (r == 0 && send_first) group.send(own, next);
       CHECK(same(r == 0 ? group.recv(previous) : group.send_recv(own, next, previous), expected));
       if (r == 0 && !send_first) group.send(own, next);
+    }
+  });
+}
+
+TEST_CASE("send_recv: ranks that have never met swap large tensors, some by send and recv") {
+  on_every_group([](ProcessGroup& whole) {
+    const int n = whole.size(), r = whole.rank(), next = (r + 1) % n, previous = (r + n - 1) % n;
+    if (n == 1) return;
+    const auto own = [](int rank) { return full({rank == 3 ? 5 : 10000}, 1.0 * rank); };
+    for (const bool send_first : {true, false}) {
+      const ProcessGroup group = whole.split(0);
+      if (r == 0 && send_first) group.send(own(r), next);
+      CHECK(same(r == 0 ? group.recv(previous) : group.send_recv(own(r), next, previous), own(previous)));
+      if (r == 0 && !send_first) group.send(own(r), next);
     }
   });
 }

@@ -44,9 +44,10 @@ void for_both_channels(int size, std::chrono::milliseconds timeout, const std::f
   const Socket listener = Socket::listen({loopback, 0});
   for (int from = 0; from < size; ++from) {
     for (const int to : controls[from]->others()) {
-      links[from][to].outgoing = Socket::connect(listener.local_address(), after(20s), false);
+      if (to > from) continue;
+      links[from][to].socket = Socket::connect(listener.local_address(), after(20s), false);
       listener.wait_readable(after(20s));
-      links[to][from].incoming = listener.accept();
+      links[to][from].socket = listener.accept();
     }
   }
   for (int rank = 0; rank < size; ++rank) controls[rank] = socket_control(rank, std::move(links[rank]), timeout);
@@ -152,5 +153,22 @@ TEST_CASE("ranks that disagree on the world's size all say so") {
 
 TEST_CASE("a rank that never comes is named at the time-out") {
   const Launcher launcher;
-  CHECK_ERROR(rendezvous(launcher.place(1, 3), 500ms), "ranks 0, 2 of 3 did not arrive");
+  CHECK_ERROR(rendezvous(launcher.place(1, 3), 500ms), "rank 0 of 3 did not arrive");
+  CHECK_ERROR(rendezvous(launcher.place(0, 3), 500ms), "ranks 1, 2 of 3 did not arrive");
+}
+
+TEST_CASE("rendezvous: ranks that are restarted meet on the store of their failed attempt, in any order") {
+  for (const int late : {0, 2}) {
+    const Launcher launcher;
+    on_threads(2, [&](int rank) { CHECK_ERROR(rendezvous(launcher.place(rank, 3), 300ms), "did not arrive"); });
+    on_threads(3, [&](int rank) {
+      if (rank == late) std::this_thread::sleep_for(150ms);
+      CHECK(rendezvous(launcher.place(rank, 3), 60s).control->exchange(std::to_string(rank)).back() == "2");
+    });
+  }
+}
+
+TEST_CASE("two processes that are both rank 0 of a launcher say so") {
+  const Launcher launcher;
+  on_threads(2, [&](int /*which*/) { CHECK_ERROR(rendezvous(launcher.place(0, 2), 60s), "claim to be rank 0"); });
 }

@@ -2,6 +2,7 @@
 #include "parallel/comm/bootstrap/environment.h"
 
 #include <doctest/doctest.h>
+#include <unistd.h>
 
 #include <map>
 
@@ -103,4 +104,32 @@ TEST_CASE("environment: a batch script without srun is one process, and the inne
   CHECK(place(slurm(), {{"SLURM_STEP_NUM_TASKS", ""}}).world_size == 1);
   CHECK(place(slurm(), open_mpi()).world_size == 3);
   CHECK(place(slurm(), by_hand()).world_size == 4);
+}
+
+TEST_CASE("environment: MPICH's ranks need no address on one host, and are told to give one on several") {
+  const Table mpich{{"PMI_RANK", "2"}, {"PMI_SIZE", "3"}, {"MPI_LOCALRANKID", "2"}, {"MPI_LOCALNRANKS", "3"}};
+  const Placement placement = place(mpich);
+  CHECK(placement.rank == 2);
+  CHECK(placement.world_size == 3);
+  CHECK(placement.local_rank.value_or(-1) == 2);
+  CHECK(placement.one_host);
+  CHECK_ERROR(place(mpich, {{"MPI_LOCALNRANKS", "2"}}), "MASTER_ADDR is not set");
+  CHECK_ERROR(place({{"PMI_ID", "1"}, {"MPI_LOCALRANKID", "1"}}), "-pmi-port");
+  CHECK(place(slurm(), mpich).world_size == 3);
+  CHECK(place(slurm(), {{"PMI_RANK", "5"}, {"PMI_SIZE", "8"}}).store.host == "gpu03");  // srun --mpi=pmi2
+}
+
+TEST_CASE("environment: the shell of srun --pty is one process, and a program that is its task is a rank") {
+  const Table first{{"SLURM_PTY_PORT", "40000"}, {"SLURM_PROCID", "0"}};
+  Table task = first;
+  task["SLURM_TASK_PID"] = std::to_string(getpgrp());
+  CHECK(place(slurm(), first).world_size == 1);
+  CHECK(place(slurm(), task).world_size == 8);
+  CHECK(place(slurm(), {{"SLURM_PTY_PORT", "40000"}}).world_size == 8);
+}
+
+TEST_CASE("environment: srun's tasks have GPUs of their own if their node has enough") {
+  CHECK(place(slurm(), {{"SLURM_GPUS_ON_NODE", "4"}}).has_own_gpus);
+  CHECK(!place(slurm(), {{"SLURM_GPUS_ON_NODE", "1"}}).has_own_gpus);
+  CHECK(!place(slurm(), by_hand()).has_own_gpus);
 }
