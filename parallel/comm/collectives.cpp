@@ -66,6 +66,9 @@ void write_back(const Tensor& tensor, const Tensor& stage) {
   mark_changed(tensor);
 }
 
+// All ranks now hold the same values, as when the user has summed a gradient by hand.
+void mark_whole(const Tensor& tensor) { impl(tensor).storage->is_partial = false; }
+
 class AllReduce {
  public:
   AllReduce(Group& group, const Tensor& tensor, ReduceOp op) : group_(&group), op_(op) {
@@ -91,6 +94,7 @@ class AllReduce {
   void finish() {
     if (op_ == ReduceOp::mean) stage_ /= group_->size();
     write_back(tensor_, stage_);
+    mark_whole(tensor_);
   }
 
  private:
@@ -191,15 +195,15 @@ Tensor transfer(Group& group, const char* operation, const Tensor& outgoing, int
 
 Tensor all_gather(const SharedGroup& group, const Tensor& part, std::string_view purpose) {
   Gathered gathered = gather_rows(*group, "all_gather", part, purpose);
-  return record("all_gather", gathered.whole, {joining_backward(part, gathered.any_tracked)},
-                [group, rows = std::move(gathered.rows)](const Tensor& grad) {
-                  return Gradients{sum_rows(*group, "all_gather's gradient", grad, rows).first};
-                });
+  return record(
+      "all_gather", gathered.whole, {joining_backward(part, gathered.any_tracked)},
+      [group, rows = std::move(gathered.rows)](const Tensor& grad) {
+        return Gradients{sum_rows(*group, "all_gather's gradient", grad, rows).first};
+      },
+      NodeKind::collective);
 }
 
-bool is_collective(const Node& node) {
-  return node.name == "all_gather" || node.name == "reduce_scatter" || node.name == "all_sum";
-}
+bool is_collective(const Node& node) { return node.kind == NodeKind::collective; }
 
 class AsyncCall {
  public:
@@ -257,9 +261,10 @@ Work ProcessGroup::all_reduce_async(Tensor tensor, ReduceOp op) const {
 
 Tensor ProcessGroup::all_sum(const Tensor& tensor) const {
   const auto [total, any_tracked] = sum_all(*group_, "all_sum", tensor);
-  return record("all_sum", total, {joining_backward(tensor, any_tracked)}, [group = group_](const Tensor& grad) {
-    return Gradients{sum_all(*group, "all_sum's gradient", grad).first};
-  });
+  return record(
+      "all_sum", total, {joining_backward(tensor, any_tracked)},
+      [group = group_](const Tensor& grad) { return Gradients{sum_all(*group, "all_sum's gradient", grad).first}; },
+      NodeKind::collective);
 }
 
 void ProcessGroup::broadcast(Tensor tensor, int root) const {
@@ -278,6 +283,7 @@ void ProcessGroup::broadcast(Tensor tensor, int root) const {
     return group_->communicator().broadcast(flat_view(stage), root);
   });
   if (rank() != root) write_back(tensor, stage);
+  mark_whole(tensor);
 }
 
 Tensor ProcessGroup::all_gather(const Tensor& tensor) const {
@@ -288,9 +294,12 @@ Tensor ProcessGroup::all_gather(const Tensor& tensor) const {
 Tensor ProcessGroup::reduce_scatter(const Tensor& tensor) const {
   require_rows("reduce_scatter", tensor);
   const auto [own, any_tracked] = sum_rows(*group_, "reduce_scatter", tensor, even_bounds(tensor.size(0), size()));
-  return record("reduce_scatter", own, {joining_backward(tensor, any_tracked)}, [group = group_](const Tensor& grad) {
-    return Gradients{gather_rows(*group, "reduce_scatter's gradient", grad).whole};
-  });
+  return record(
+      "reduce_scatter", own, {joining_backward(tensor, any_tracked)},
+      [group = group_](const Tensor& grad) {
+        return Gradients{gather_rows(*group, "reduce_scatter's gradient", grad).whole};
+      },
+      NodeKind::collective);
 }
 
 void ProcessGroup::send(const Tensor& tensor, int to) const {

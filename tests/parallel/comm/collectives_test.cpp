@@ -3,6 +3,7 @@
 #include <cmath>
 #include <thread>
 
+#include "engine/autograd/graph.h"
 #include "tests/parallel/comm/groups.h"
 
 using namespace shoal;
@@ -196,6 +197,21 @@ TEST_CASE("reduce_scatter: rows are dealt evenly, and every rank gets the whole 
     CHECK(same(whole, table({5, 2}, [&](auto i) { return i + r; })));
     sum(own * own).backward();
     CHECK(same(whole.grad(), total * 2));
+  });
+}
+
+TEST_CASE("the engine knows a collective's node, and a tensor that the ranks have made whole") {
+  on_threads(2, [](ProcessGroup& group) {
+    const Tensor x = ones({2}, {.requires_grad = true});
+    for (const Tensor& result : {group.all_sum(x), group.all_gather(x), group.reduce_scatter(x)}) {
+      CHECK(detail::impl(result).edge.node->kind == detail::NodeKind::collective);
+    }
+    const Tensor summed = ones({2}), later = ones({2}), copied = ones({2});
+    for (const Tensor& term : {summed, later, copied}) detail::impl(term).storage->is_partial = true;
+    group.all_reduce(summed, ReduceOp::mean);
+    group.all_reduce_async(later).wait();
+    group.broadcast(copied);
+    for (const Tensor& whole : {summed, later, copied}) CHECK(!detail::is_partial(whole));
   });
 }
 
