@@ -8,9 +8,15 @@
 #include <vector>
 
 #include "engine/require.h"
+#include "engine/runtime/warn.h"
 #include "engine/tensor_impl.h"
 #include "ops/create.h"
 #include "ops/index.h"
+
+shoal::detail::BatchPlace& shoal::detail::latest_batch() {
+  thread_local BatchPlace place;
+  return place;
+}
 
 namespace shoal::data {
 namespace {
@@ -37,6 +43,13 @@ DataLoader::DataLoader(Tensor inputs, Tensor targets, LoaderOptions options)
   require(options.rank >= 0 && options.rank < options.world_size,
           "DataLoader: rank {} is not in a world of size {}. Pass group.rank() and group.size().", options.rank,
           options.world_size);
+  if (options.drop_last && size() == 0) {
+    detail::warn(
+        detail::Warning::no_batches,
+        "DataLoader: the {} rows do not fill one batch of {}, so with drop_last an epoch has no batches. Lower "
+        "batch_size, or leave drop_last off.",
+        inputs_.size(0), options.batch_size);
+  }
 }
 
 void DataLoader::set_epoch(std::int64_t epoch, std::int64_t first_batch) {
@@ -60,7 +73,7 @@ DataLoader::Iterator DataLoader::begin() {
   first.loader_ = this;
   first.order_ = tensor(rows, {inputs_.size(0)}, {.device = inputs_.device()});
   first.batch_ = std::exchange(first_batch_, 0);
-  ++epoch_;
+  first.epoch_ = epoch_++;
   return first;
 }
 
@@ -74,6 +87,9 @@ DataLoader::Iterator DataLoader::end() const {
 Batch DataLoader::Iterator::operator*() const {
   require(loader_ != nullptr && batch_ < loader_->size(), "DataLoader: the pass has no more batches");
   const LoaderOptions& options = loader_->options_;
+  if (options.world_size > 1) {  // without shuffling, neither the seed nor the epoch changes a batch
+    detail::latest_batch() = {1, options.shuffle ? options.seed : 0, options.shuffle ? epoch_ : 0, batch_};
+  }
   const std::int64_t start = batch_ * options.batch_size;
   const std::int64_t count = std::min(options.batch_size, order_.size(0) - start);
   const std::int64_t first = detail::items_before(options.rank, count, options.world_size);

@@ -5,6 +5,18 @@
 
 #include "../engine/tensor.h"
 
+namespace shoal::detail {
+
+// Which batch a loader that deals to ranks has last given this thread. The ranks compare it.
+struct BatchPlace {
+  std::uint64_t is_set = 0, seed = 0;
+  std::int64_t epoch = 0, batch = 0;
+  bool operator==(const BatchPlace&) const = default;
+};
+BatchPlace& latest_batch();
+
+}  // namespace shoal::detail
+
 namespace shoal::data {
 
 // Copies of some rows, on the devices of the tensors that they come from.
@@ -44,7 +56,7 @@ class DataLoader {
     friend DataLoader;
     const DataLoader* loader_ = nullptr;
     Tensor order_;  // the epoch's row numbers
-    std::int64_t batch_ = 0;
+    std::int64_t epoch_ = 0, batch_ = 0;
   };
   // Starts a pass.
   Iterator begin();

@@ -64,7 +64,6 @@ struct TensorImpl : Layout {
 
   Edge edge{};  // where this tensor's gradient goes: to the op that made it, or to its own Leaf
   bool requires_grad = false;
-  const TensorImpl* origin = nullptr;  // of a replica's tensor: the module's own. Only ever compared.
   BatchMark batch{};
   std::shared_ptr<const Formula> formula{};
   std::uint64_t formula_version = 0;  // of the storage, when the formula was true
@@ -105,6 +104,11 @@ inline std::size_t byte_size(const Tensor& tensor) {
 inline bool is_partial(const Tensor& tensor) { return tensor.defined() && impl(tensor).storage->is_partial; }
 // Call after changing a tensor that others may hold, so that a backward pass that saved it notices.
 inline void mark_changed(const Tensor& tensor) { ++impl(tensor).storage->version; }
+
+// Makes all handles of `tensor` refer to the data of `source`. Its place in the graph stays.
+inline void replace_data(const Tensor& tensor, const Tensor& source) {
+  static_cast<Layout&>(impl(tensor)) = impl(source);
+}
 
 // The number of elements; an Error if a size is negative or the count overflows.
 std::int64_t count_elements(const Shape& shape);

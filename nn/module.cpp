@@ -20,6 +20,7 @@ namespace {
 // Every defined tensor once.
 std::vector<Member> distinct_tensors(const nn::Module& module) {
   const ModuleTree tree(module);
+  tree.warn_of_unlisted();
   const std::vector<std::size_t> firsts = tree.first_of_each();
   std::vector<Member> distinct;
   for (std::size_t i = 0; i < firsts.size(); ++i) {
@@ -37,7 +38,7 @@ void convert_in_place(nn::Module& module, const std::function<Tensor(const Tenso
     if (&impl(converted) == &impl(tensor)) continue;
     const Tensor grad = tensor.grad().defined() ? convert(tensor.grad()) : Tensor();
     if (impl(tensor).edge.node) leaf_of("Module::to", tensor);  // refuses the result of an op
-    static_cast<Layout&>(impl(tensor)) = impl(converted);
+    replace_data(tensor, converted);
     if (impl(tensor).edge.node) leaf_of("Module::to", tensor).grad = grad;
   }
 }
@@ -96,13 +97,10 @@ namespace nn {
 Parameter::Parameter(const Tensor& initial) {
   if (!initial.defined()) return;
   Tensor::operator=(is_dense(initial) ? initial.detach() : copy_of(initial));
-  requires_grad_();
   impl(*this).batch = {};
+  requires_grad_();
   leaf_of("Parameter", *this).is_parameter = true;
 }
-
-Module::Module() : identity_(0) { ModuleTree::renew_identity(*this); }
-Module::~Module() = default;
 
 std::vector<std::pair<std::string, Tensor>> Module::named_parameters() const {
   std::vector<std::pair<std::string, Tensor>> named;
@@ -122,7 +120,9 @@ std::vector<Module*> Module::modules() { return ModuleTree(*this).modules; }
 
 StateDict Module::state_dict() const {
   StateDict state;
-  for (const Member& member : ModuleTree(*this).tensors) {
+  const ModuleTree tree(*this);
+  tree.warn_of_unlisted();
+  for (const Member& member : tree.tensors) {
     if (member.tensor->defined()) state[member.name] = *member.tensor;
   }
   return state;
@@ -203,11 +203,15 @@ void Module::to(DType dtype) {
 }
 
 void Module::train(bool on) {
-  for (Module* module : modules()) ModuleTree::set_training(*module, on);
+  const ModuleTree tree(*this);
+  tree.warn_of_unlisted();
+  for (Module* module : tree.modules) ModuleTree::set_training(*module, on);
 }
 
 void Module::zero_grad() {
-  for (const Tensor& parameter : parameters()) parameter.set_grad({});
+  for (const Member& member : ModuleTree(*this).tensors) {
+    if (member.is_parameter && member.tensor->defined()) member.tensor->set_grad({});
+  }
 }
 
 std::ostream& operator<<(std::ostream& stream, const Module& module) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <iosfwd>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <typeinfo>
@@ -63,6 +64,12 @@ class Visitor {
     (add(detail::next_name(rest), listed), ...);
   }
 
+  // The struct that holds them, in which a layer that is left out can then be found.
+  template <class Holder>
+  void holder(const Holder& object) {
+    bytes_ = {reinterpret_cast<const std::byte*>(&object), sizeof object};
+  }
+
  private:
   friend struct detail::ModuleTree;
 
@@ -87,6 +94,7 @@ class Visitor {
   }
 
   std::vector<detail::Member> found_;
+  std::span<const std::byte> bytes_;
 };
 
 // Without `strict`, keys that are missing or unexpected are returned instead of being an Error.
@@ -102,7 +110,7 @@ struct LoadResult {
 class Module {
  public:
   Module();
-  Module(const Module&) = default;
+  Module(const Module& other);
   Module& operator=(const Module&) = default;
   virtual ~Module();
 
@@ -141,6 +149,7 @@ std::ostream& operator<<(std::ostream& stream, const Module& module);
 // declared inside a function, too. A derived module lists its base's members again.
 #define SHOAL_MODULE(...)                                           \
   void visit(::shoal::nn::Visitor& shoal_visitor) override {        \
+    shoal_visitor.holder(*this);                                    \
     shoal_visitor.members(#__VA_ARGS__ __VA_OPT__(, ) __VA_ARGS__); \
   }
 

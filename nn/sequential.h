@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -10,15 +12,31 @@
 
 namespace shoal {
 
+namespace nn {
+struct Sequential;
+}
+
 namespace detail {
 
-// Any module with forward(Tensor), held by value.
+using Further = std::span<const Tensor>;
+
+// For a pipeline, which runs the model's own layers a few at a time: those from `first` up to `end`.
+struct SequentialAccess {
+  static Tensor run(const nn::Sequential& model, std::size_t first, std::size_t end, Tensor x, Further further);
+  // Whether any takes this many further inputs.
+  static bool takes(const nn::Sequential& model, std::size_t first, std::size_t end, std::size_t further);
+  static void require_takes(const char* operation, const nn::Sequential& model, std::size_t further);
+  [[noreturn]] static void lacks_inputs(const nn::Module& layer, std::size_t further);
+};
+
+// Any module with forward(Tensor), or with up to three further tensors, held by value.
 class AnyLayer {
  public:
   template <std::derived_from<nn::Module> Layer>
   explicit AnyLayer(Layer layer)
       : module_(std::make_unique<Layer>(std::move(layer))),
-        forward_([](nn::Module& self, const Tensor& x) -> Tensor { return static_cast<Layer&>(self).forward(x); }),
+        forward_(&forward_as<Layer>),
+        takes_(&takes_as<Layer>),
         copy_([](const nn::Module& self) { return AnyLayer(static_cast<const Layer&>(self)); }) {}
   AnyLayer(const AnyLayer& other) : AnyLayer(other.copy_(*other.module_)) {}
   AnyLayer(AnyLayer&&) noexcept = default;
@@ -27,15 +45,49 @@ class AnyLayer {
   ~AnyLayer() = default;
 
   nn::Module& module() const { return *module_; }
-  Tensor forward(const Tensor& x) const { return forward_(*module_, x); }
+  // Passes the further inputs on only if the layer takes them.
+  Tensor forward(const Tensor& x, Further further = {}) const { return forward_(*module_, x, further); }
+  bool takes(std::size_t further) const { return takes_(*module_, further); }
 
  private:
+  template <class Layer, class... More>
+  static constexpr bool has_forward = requires(Layer& layer, const Tensor& x, const More&... more) {
+    { layer.forward(x, more...) } -> std::convertible_to<Tensor>;
+  };
+
+  template <class Layer>
+  static bool takes_as(const nn::Module& self, std::size_t further) {
+    if constexpr (std::same_as<Layer, nn::Sequential>)
+      return SequentialAccess::takes(static_cast<const Layer&>(self), 0, SIZE_MAX, further);
+    return (further == 1 && has_forward<Layer, Tensor>) || (further == 2 && has_forward<Layer, Tensor, Tensor>) ||
+           (further == 3 && has_forward<Layer, Tensor, Tensor, Tensor>);
+  }
+
+  template <class Layer>
+  static Tensor forward_as(nn::Module& self, const Tensor& x, Further more) {
+    auto& layer = static_cast<Layer&>(self);
+    if constexpr (std::same_as<Layer, nn::Sequential>) return SequentialAccess::run(layer, 0, SIZE_MAX, x, more);
+    if constexpr (has_forward<Layer, Tensor>) {
+      if (more.size() == 1) return layer.forward(x, more[0]);
+    }
+    if constexpr (has_forward<Layer, Tensor, Tensor>) {
+      if (more.size() == 2) return layer.forward(x, more[0], more[1]);
+    }
+    if constexpr (has_forward<Layer, Tensor, Tensor, Tensor>) {
+      if (more.size() == 3) return layer.forward(x, more[0], more[1], more[2]);
+    }
+    if constexpr (has_forward<Layer>) return layer.forward(x);
+    static_assert(has_forward<Layer> || has_forward<Layer, Tensor> || has_forward<Layer, Tensor, Tensor> ||
+                      has_forward<Layer, Tensor, Tensor, Tensor>,
+                  "a layer of a Sequential needs a forward from tensors to a Tensor");
+    SequentialAccess::lacks_inputs(self, more.size());
+  }
+
   std::unique_ptr<nn::Module> module_;
-  Tensor (*forward_)(nn::Module&, const Tensor&);
+  Tensor (*forward_)(nn::Module&, const Tensor&, Further);
+  bool (*takes_)(const nn::Module&, std::size_t);
   AnyLayer (*copy_)(const nn::Module&);
 };
-
-struct SequentialAccess;
 
 }  // namespace detail
 
@@ -60,6 +112,13 @@ struct Sequential : Module {
 
   Tensor forward(const Tensor& x);
   Tensor operator()(const Tensor& x) { return forward(x); }
+  // Further inputs, such as a mask, go to each layer whose forward takes them.
+  template <std::convertible_to<Tensor> Second, std::convertible_to<Tensor>... More>
+  Tensor forward(const Tensor& x, const Second& second, const More&... more) {
+    const std::vector<Tensor> further{second, more...};
+    detail::SequentialAccess::require_takes("Sequential", *this, further.size());
+    return detail::SequentialAccess::run(*this, 0, size(), x, further);
+  }
   void visit(Visitor& visitor) override;
 
  private:
@@ -68,10 +127,5 @@ struct Sequential : Module {
 };
 
 }  // namespace nn
-
-// For a pipeline, which runs the model's own layers a few at a time.
-struct detail::SequentialAccess {
-  static const std::vector<AnyLayer>& layers(const nn::Sequential& model) { return model.layers_; }
-};
 
 }  // namespace shoal

@@ -48,6 +48,16 @@ std::vector<Member> ModuleTree::members_of(const nn::Module& module) {
   return std::move(visitor.found_);
 }
 
+std::vector<Tensor*> ModuleTree::tensors_of(const nn::Module& module) {
+  std::vector<Tensor*> tensors;
+  const auto add = [&](const nn::Module& each, const auto& self) -> void {
+    for (const Member& member : members_of(each))
+      member.module ? self(*member.module, self) : tensors.push_back(member.tensor);
+  };
+  add(module, add);
+  return tensors;
+}
+
 ModuleTree ModuleTree::of_copy(const char* op, const nn::Module& copy) const {
   ModuleTree tree(copy);
   require(tree.tensors.size() == tensors.size(), "{}: a copy of the module lists {} tensors, but the module lists {}.",

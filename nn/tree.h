@@ -17,9 +17,13 @@ struct ModuleTree {
   ModuleTree of_copy(const char* op, const nn::Module& copy) const;
   // The first entry of `tensors` that holds the same tensor as each: its own place, unless it is tied.
   std::vector<std::size_t> first_of_each() const;
+  // Warns of a layer that one of the modules holds by value and does not list.
+  void warn_of_unlisted() const;
 
   // What one module lists itself.
   static std::vector<Member> members_of(const nn::Module& module);
+  // The entries of `tensors` alone, which is quicker.
+  static std::vector<Tensor*> tensors_of(const nn::Module& module);
   static void renew_identity(nn::Module& module);
   static void set_training(nn::Module& module, bool on) { module.training_ = on; }
 

@@ -84,6 +84,21 @@ Tensor compare(const char* name, const functor::Comparison& f, const Tensor& a, 
   return out;
 }
 
+Tensor multiply(const Tensor& a, const Tensor& b, std::optional<double> number = {}) {
+  const Op op("multiply", a, b);
+  const Operands in(op, a, b);
+  const Tensor out =
+      op.record(in.apply(op, functor::Multiply{}), {in.a, in.b},
+                [a = saved_for(in.b, in.a), b = saved_for(in.a, in.b)](const Tensor& grad, const Node& node) {
+                  return Gradients{node.needs(0) ? grad * *b : Tensor(), node.needs(1) ? grad * *a : Tensor()};
+                });
+  if (!is_followed(a) && !is_followed(b)) return out;
+  const bool b_is_term =
+      formula_of(b) != nullptr && (formula_of(a) == nullptr || (depends_on_shard(b) && !depends_on_shard(a)));
+  const Tensor& factor = b_is_term ? a : b;
+  return linear_in(out, b_is_term ? b : a, [factor](const Tensor& x) { return x * factor; }, {factor, number});
+}
+
 // A divisor that is a count may be 0, on a shard with no items. No gradient arrives there, and 0 / 0 must not make one.
 Tensor over_count(const Tensor& grad, const Tensor& count) { return where(grad == 0, grad, grad / count); }
 
@@ -97,8 +112,7 @@ Tensor divide(const Tensor& a, const Tensor& b, std::optional<double> number = {
                                [b = saved_for(in.a, in.b), may_be_no_items](const Tensor& grad) {
                                  return Gradients{may_be_no_items ? over_count(grad, *b) : grad / *b, {}};
                                });
-  linear_in(
-      out, a, [b](const Tensor& x) { return x / b; }, b);
+  linear_in(out, a, [b](const Tensor& x) { return x / b; }, {b});
   if (impl(a).formula || impl(b).formula) mark_quotient(out, a, b, number);
   return out;
 }
@@ -146,21 +160,9 @@ Tensor operator-(const Tensor& a, const Tensor& b) {
   return linear_in(out, std::array{a, b}, [](const std::vector<Tensor>& x) { return x[0] - x[1]; });
 }
 
-Tensor operator*(const Tensor& a, const Tensor& b) {
-  const Op op("multiply", a, b);
-  const Operands in(op, a, b);
-  const Tensor out =
-      op.record(in.apply(op, functor::Multiply{}), {in.a, in.b},
-                [a = saved_for(in.b, in.a), b = saved_for(in.a, in.b)](const Tensor& grad, const Node& node) {
-                  return Gradients{node.needs(0) ? grad * *b : Tensor(), node.needs(1) ? grad * *a : Tensor()};
-                });
-  if (!is_followed(a) && !is_followed(b)) return out;
-  const bool b_is_term =
-      formula_of(b) != nullptr && (formula_of(a) == nullptr || (depends_on_shard(b) && !depends_on_shard(a)));
-  const Tensor& factor = b_is_term ? a : b;
-  return linear_in(
-      out, b_is_term ? b : a, [factor](const Tensor& x) { return x * factor; }, factor);
-}
+Tensor operator*(const Tensor& a, const Tensor& b) { return multiply(a, b); }
+Tensor operator*(const Tensor& x, Scalar value) { return multiply(x, beside(x, value), value.as<double>()); }
+Tensor operator*(Scalar value, const Tensor& x) { return multiply(beside(x, value), x, value.as<double>()); }
 
 Tensor operator/(const Tensor& a, const Tensor& b) { return divide(a, b); }
 Tensor operator/(const Tensor& x, Scalar value) {
@@ -194,7 +196,6 @@ Tensor operator>=(const Tensor& a, const Tensor& b) { return compare("greater_eq
 // NOLINTBEGIN(performance-unnecessary-copy-initialization)
 SHOAL_WITH_SCALAR(+, x)
 SHOAL_WITH_SCALAR(-, x)
-SHOAL_WITH_SCALAR(*, x)
 // NOLINTEND(performance-unnecessary-copy-initialization)
 SHOAL_WITH_SCALAR(==, widened(x, value))
 SHOAL_WITH_SCALAR(!=, widened(x, value))

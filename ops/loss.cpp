@@ -97,25 +97,13 @@ Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, Cro
 
 Tensor Criterion::operator()(const Tensor& output, const Tensor& target) const {
   require(mean_loss_ != nullptr, "Criterion: the loss function is empty.");
-  Tensor loss = mean_loss_(output, target);
+  return one_number(mean_loss_(output, target));
+}
+
+Tensor detail::one_number(const Tensor& loss) {
   require(loss.numel() == 1, "Criterion: the loss has shape {}, but must be one number, the mean over the items.",
           loss.shape());
   return loss.dim() == 0 ? loss : loss.reshape({});
-}
-
-Tensor Parts::count(const Criterion& criterion, const Tensor& target, int dim) {
-  if (criterion.is_cross_entropy_) return sum(target != CrossEntropyOptions{}.ignore_index).to(DType::float64);
-  if (!criterion.count_) return filled({}, target.size(dim), DType::float64, target.device());
-  const Tensor count = criterion.count_(target);
-  require(count.numel() == 1, "Criterion: the count has shape {}, but must be one number.", count.shape());
-  return count.detach().reshape({}).to(DType::float64).to(target.device());
-}
-
-Tensor Parts::total(const Criterion& criterion, const Tensor& output, const Tensor& target, const Tensor& count) {
-  const Tensor none = count == 0;
-  // A user's mean over no items divides by zero. Masking the output stops that NaN on its way back.
-  const Tensor loss = criterion(criterion.count_ ? masked_fill(output, none, 0) : output, target);
-  return masked_fill(loss, none, 0) * count.to(loss.dtype());
 }
 
 }  // namespace shoal

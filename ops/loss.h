@@ -4,7 +4,6 @@
 #include <concepts>
 #include <cstdint>
 #include <functional>
-#include <type_traits>
 #include <utility>
 
 #include "../engine/tensor.h"
@@ -13,7 +12,7 @@ namespace shoal {
 
 namespace detail {
 enum class LossKind { squared, smooth_l1, logistic };
-struct Parts;
+struct CriterionAccess;
 }  // namespace detail
 
 // What becomes of the losses of the single items.
@@ -50,12 +49,12 @@ extern const Loss mse_loss, smooth_l1_loss, binary_cross_entropy_with_logits;
 // Minus log_softmax at each target's class.
 extern const CrossEntropy cross_entropy;
 
-// A loss that is a mean, and knows over how many items, so that the means of parts can be joined exactly: the rows,
-// unless `count` is given. cross_entropy counts the targets that it does not ignore.
+// A loss for the parallel strategies, which join its shards exactly. Any callable will do, since means know what they
+// divided by. With `count`, the whole loss counts as one mean of that many items.
 class Criterion {
  public:
   template <std::invocable<const Tensor&, const Tensor&> F>
-  Criterion(F mean_loss) : mean_loss_(std::move(mean_loss)), is_cross_entropy_(std::is_same_v<F, CrossEntropy>) {}
+  Criterion(F mean_loss) : mean_loss_(std::move(mean_loss)) {}
   Criterion(std::function<Tensor(const Tensor& output, const Tensor& target)> mean_loss,
             std::function<Tensor(const Tensor& target)> count)
       : mean_loss_(std::move(mean_loss)), count_(std::move(count)) {}
@@ -64,21 +63,19 @@ class Criterion {
   Tensor operator()(const Tensor& output, const Tensor& target) const;
 
  private:
-  friend struct detail::Parts;
+  friend struct detail::CriterionAccess;
   std::function<Tensor(const Tensor&, const Tensor&)> mean_loss_;
   std::function<Tensor(const Tensor&)> count_;
-  bool is_cross_entropy_ = false;
 };
 
 namespace detail {
 
-// How the parallel strategies join a Criterion's means: the sum of the parts' total() over the sum of their count().
-struct Parts {
-  // How many items a target holds, as a float64 scalar on its device. Its rows lie along `dim`.
-  static Tensor count(const Criterion& criterion, const Tensor& target, int dim = 0);
-  // The part's mean times that count. With no items it is 0, with no NaN in its gradient.
-  static Tensor total(const Criterion& criterion, const Tensor& output, const Tensor& target, const Tensor& count);
+struct CriterionAccess {
+  // Empty if it has no count of its own.
+  static const std::function<Tensor(const Tensor&)>& count(const Criterion& criterion) { return criterion.count_; }
 };
+// A criterion's result as a scalar; an Error if it is more than one number.
+Tensor one_number(const Tensor& loss);
 
 }  // namespace detail
 }  // namespace shoal

@@ -96,15 +96,22 @@ Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
   if (input.defined() && input.dim() == 0) return softmax_along(name, input.unsqueeze(0), dim, log)[0];
   const Op op(name, input);
   op.require_floating({input});
-  if (op.dim(dim, input) != input.dim() - 1)
-    return softmax_along(name, input.transpose(dim, -1), -1, log).transpose(dim, -1);
-  const Tensor out = empty(input.shape(), input);
+  const bool over_batch = op.dim(dim, input) == 0 && impl(input).batch.place == BatchMark::first;
+  if (op.dim(dim, input) != input.dim() - 1) {
+    Tensor out = softmax_along(name, input.transpose(dim, -1), -1, log).transpose(dim, -1);
+    impl(out).batch = impl(input).batch;
+    if (over_batch) mark_nonlinear(out, name);
+    return out;
+  }
+  Tensor out = empty(input.shape(), input);
   op->softmax(out, as_contiguous(input), log);
-  return op.record(out, {input}, [out = saved_for(input, out), log](const Tensor& grad) {
+  op.record(out, {input}, [out = saved_for(input, out), log](const Tensor& grad) {
     const Tensor result = empty(grad.shape(), grad);
     kernels(grad.device()).softmax_grad(result, as_contiguous(grad), *out, log);
     return Gradients{result};
   });
+  if (over_batch) mark_nonlinear(out, name);
+  return out;
 }
 
 }  // namespace

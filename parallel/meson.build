@@ -1,12 +1,14 @@
-sources += files(
-  'data_parallel.cpp', 'gather.cpp', 'parallel_apply.cpp', 'replicate.cpp', 'scatter.cpp',
-)
-sources += files('replicas/peers.cpp')
+sources += files('gather.cpp', 'parallel_apply.cpp', 'replicate.cpp', 'scatter.cpp')
+sources += files('replicas/arguments.cpp', 'replicas/call.cpp', 'replicas/peers.cpp')
+install_headers('replicas/call.h', subdir: 'shoal/parallel/replicas')
 subdir('bucketed')
-install_headers('data_parallel.h', 'nested.h', 'steps.h', subdir: 'shoal/parallel')
+install_headers('data_parallel.h', 'losses.h', 'nested.h', 'steps.h', subdir: 'shoal/parallel')
 
 subdir('comm')
-sources += files('distributed/gradient_sync.cpp', 'distributed/reducer.cpp', 'distributed/wrapper.cpp')
+sources += files(
+  'distributed/buckets.cpp', 'distributed/consistency.cpp', 'distributed/losses.cpp', 'distributed/pass.cpp',
+  'distributed/registry.cpp', 'distributed/shares.cpp', 'distributed/terms.cpp', 'distributed/wrapper.cpp',
+)
 install_headers('distributed.h', 'process_group.h', subdir: 'shoal/parallel')
 shoal_run_sources = files('launch/children.cpp', 'launch/job.cpp', 'launch/main.cpp')
 

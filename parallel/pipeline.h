@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "../nn/sequential.h"
-#include "../ops/loss.h"
+#include "losses.h"
 
 namespace shoal::parallel {
 
@@ -19,6 +19,20 @@ struct PipelineOptions {
   bool checkpoint = false;     // a stage keeps only a micro-batch's input, and computes the rest again in backward
 };
 
+}  // namespace shoal::parallel
+
+namespace shoal::detail {
+
+// The tensors of a call. The first input passes from layer to layer; further ones go to each layer that takes them.
+struct PipelineBatch {
+  std::vector<TensorArgument> tensors;  // argument 1 holds the inputs, and argument 2 the targets
+  std::function<ShardLoss(const Tensor& output, const std::vector<Tensor>& targets)> criterion{};
+};
+
+}  // namespace shoal::detail
+
+namespace shoal::parallel {
+
 // Moves consecutive layers of `model` to consecutive devices. One micro-batch is plain model parallelism. Refers to
 // `model`, which stays the thing to optimize, save and switch to eval(). BatchNorm sees one micro-batch at a time.
 class Pipeline {
@@ -28,14 +42,29 @@ class Pipeline {
 
   // Differentiable; the result is on the last device.
   Tensor forward(const Tensor& input);
-  // Forward and backward in the schedule's order, from tensors on any device. Adds to the gradients and returns the
-  // mean loss. After an Error the gradients hold a part of the batch, so zero them.
-  Tensor forward_backward(const Criterion& criterion, const Tensor& input, const Tensor& target);
+  // The same with further inputs, such as a mask, as Sequential::forward takes them.
+  template <class Second, class... More>
+  Tensor forward(const Tensor& input, const Second& second, const More&... more) {
+    std::tuple batch{std::tuple{input, second, more...}, 0};
+    return run_forward({detail::tensors_in(batch)});
+  }
+
+  // Forward and backward in the schedule's order, from tensors on any device. A tuple is several inputs or targets.
+  // Adds to the gradients and returns the loss. After an Error the gradients hold a part of the batch, so zero them.
+  template <class F = Criterion, class Input = Tensor, class Target = Tensor>
+  Tensor forward_backward(const F& criterion, const Input& input, const Target& target) {
+    std::tuple<Input, Target> batch(input, target);
+    return run_schedule({detail::tensors_in(batch), [&](const Tensor& output, const std::vector<Tensor>& targets) {
+                           std::tuple<Target> own(target);
+                           const Tensor* next = targets.data();
+                           for (const detail::TensorArgument& each : detail::tensors_in(own)) *each.tensor = *next++;
+                           return detail::evaluate(criterion, output, std::get<0>(own));
+                         }});
+  }
 
  private:
-  // The micro-batches of `input`, as views.
-  std::vector<Tensor> cut(const Tensor& input) const;
-  Tensor run_stage(std::size_t stage, const Tensor& input, bool checkpoint) const;
+  Tensor run_forward(const detail::PipelineBatch& batch);
+  Tensor run_schedule(const detail::PipelineBatch& batch);
 
   nn::Sequential* model_;
   std::vector<Device> devices_;

@@ -53,7 +53,6 @@ void place_replicas(const nn::Module& module, const std::vector<nn::Module*>& co
       const bool shares_buffer = !source.tensors[i].is_parameter && devices[r] == original.device();
       Tensor& member = *replicas[r].tensors[i].tensor;
       member = shares_buffer ? placed[r].clone() : placed[r];
-      impl(member).origin = &impl(original);
       if (source.tensors[i].is_parameter) report_role(member, Role::parameter);
     }
   }

@@ -28,7 +28,7 @@ class ShardedOptimizer : public optim::Optimizer {
 
  private:
   // How one parameter is dealt out.
-  struct Deal {
+  struct Split {
     Shape order;                       // the strides by which its elements are counted
     std::vector<std::int64_t> bounds;  // rank r has the elements from bounds[r] up to bounds[r + 1]
     Tensor own;                        // this rank's, as the plain optimizer sees them
@@ -37,15 +37,17 @@ class ShardedOptimizer : public optim::Optimizer {
   ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, const char* kind, double lr);
   std::vector<Tensor> own_pieces() const;
   // This rank's elements of a tensor that has the parameter's shape.
-  Tensor piece_of(const Tensor& tensor, const Deal& deal) const;
-  // Fills in the other ranks' elements of a tensor that lies in the deal's order.
-  void complete(const Tensor& tensor, const Deal& deal) const;
+  Tensor piece_of(const Tensor& tensor, const Split& split) const;
+  // Fills in the other ranks' elements of a tensor that lies in the split's order.
+  void complete(const Tensor& tensor, const Split& split) const;
   void agree(const char* call, const std::vector<bool>& taking_part, const char* what) const;
+  void compare_unwrapped_gradients(const char* call);
 
   ProcessGroup group_;
+  std::uint64_t steps_ = 0;
   const char* kind_;
-  std::vector<Deal> deals_;
-  std::unique_ptr<optim::Optimizer> plain_;  // its parameter i is deals_[i].own
+  std::vector<Split> splits_;
+  std::unique_ptr<optim::Optimizer> plain_;  // its parameter i is splits_[i].own
 };
 
 }  // namespace shoal::parallel

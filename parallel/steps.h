@@ -15,6 +15,27 @@ std::vector<Tensor> copies_on(const Tensor& tensor, const std::vector<Device>& d
 // Gives copies[i], a plain copy of `module`, its tensors on devices[i].
 void place_replicas(const nn::Module& module, const std::vector<nn::Module*>& copies,
                     const std::vector<Device>& devices);
+// The same, faster: in a few flat buckets. See bucketed/.
+void place_replicas_in_buckets(const nn::Module& module, const std::vector<nn::Module*>& copies,
+                               const std::vector<Device>& devices);
+using PlaceReplicas = decltype(&place_replicas);
+
+template <class M>
+std::vector<nn::Module*> addresses_of(std::vector<M>& modules) {
+  std::vector<nn::Module*> addresses;
+  addresses.reserve(modules.size());
+  for (M& module : modules) addresses.push_back(&module);
+  return addresses;
+}
+
+template <class M>
+std::vector<M> replicate_by(PlaceReplicas place, const M& module, const std::vector<Device>& devices) {
+  require_exact_type("replicate", module, typeid(M));
+  std::vector<M> replicas(devices.size(), module);
+  place(module, addresses_of(replicas), devices);
+  return replicas;
+}
+
 // Each input's device; an Error unless there is one input per module.
 std::vector<Device> devices_of(const std::vector<Tensor>& inputs, std::size_t modules);
 }  // namespace detail
@@ -28,13 +49,7 @@ std::vector<Tensor> scatter(const Tensor& tensor, const std::vector<Device>& dev
 // One replica per device. Their parameters' gradients are summed onto the module's; their buffers are their own.
 template <class M>
 std::vector<M> replicate(const M& module, const std::vector<Device>& devices) {
-  detail::require_exact_type("replicate", module, typeid(M));
-  std::vector<M> replicas(devices.size(), module);
-  std::vector<nn::Module*> copies;
-  copies.reserve(replicas.size());
-  for (M& replica : replicas) copies.push_back(&replica);
-  detail::place_replicas(module, copies, devices);
-  return replicas;
+  return detail::replicate_by(detail::place_replicas, module, devices);
 }
 
 // task(i) for every i, all at once, each with devices[i] current; tasks may share a device. The first failure is

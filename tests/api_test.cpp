@@ -253,4 +253,19 @@ static_assert(made_from<Trace> && has<Trace, void()>({&Trace::stop}) &&
   trace_first_steps(path);
 }
 
+[[maybe_unused]] void since_0_2(const Tensor& x, const Group& group, Sequential& model, Pipeline& pipeline) {
+  const auto use = [](const auto&...) {};
+  const auto of_two_targets = [](In output, In, In) { return output; };
+  const std::tuple two(x, x);
+  set_strict(true);
+  allow("same_data");
+  Dp dp(model, {});
+  Ddp ddp(model, group.split(0, 0), {.dim = 1});
+  ddp.add_parameters({x});
+  use(dp.loss(of_two_targets, two, two), dp.forward_backward(mse_loss, x, x, 2), ddp.loss(of_two_targets, two, two),
+      ddp.forward_backward(mse_loss, x, x, 2), pipeline.forward(x, x),
+      pipeline.forward_backward(of_two_targets, two, two), model.forward(x, x), group.all_sum(x),
+      optim::clip_grad_norm_on_device_({x}, 1), Interruption(group).requested());
+}
+
 }  // namespace

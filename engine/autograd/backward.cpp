@@ -7,6 +7,7 @@
 #include <memory_resource>
 #include <unordered_map>
 
+#include "engine/autograd/formula.h"
 #include "engine/autograd/graph.h"
 #include "engine/autograd/observer.h"
 #include "engine/copy.h"
@@ -65,10 +66,9 @@ class Pass {
     plan();
     tell_observers();
     if (listening()) report([&](Listener& listener) { listener.graph(order_); });
-    for (Root& root : roots_) {
-      root.tensor = {};
-      accumulate(steps_.at(root.edge.node.get()).grads[root.edge.slot], std::move(root.grad));
-    }
+    const Formula* loss = observers_.empty() ? formula_of(roots_[0].tensor) : nullptr;
+    for (Root& root : roots_)
+      accumulate(steps_.at(root.edge.node.get()).grads[root.edge.slot], std::exchange(root.grad, {}).detach());
     FirstFailure failure;
     fork_join(threads_.size(), [&](std::size_t i) {
       if (failure.guard([&] { run_nodes_of(threads_[i]); })) return;
@@ -77,6 +77,10 @@ class Pass {
     });
     failure.rethrow();
     for (const auto& observer : observers_) observer->finish();
+    for (Node* node : loss != nullptr && loss->of_shard ? std::span(order_) : std::span<Node*>()) {
+      const Leaf* leaf = node->as_leaf();
+      if (leaf != nullptr && leaf->holds_rows && leaf->grad.defined()) mark_gradient(leaf->grad, *loss);
+    }
   }
 
   bool on_one_thread() const { return threads_.size() == 1; }
@@ -287,7 +291,7 @@ void Tensor::backward(const Tensor& grad, BackwardOptions options) const {
           shape());
   require(!grad.defined() || grad.shape() == shape(), "backward: the gradient has shape {}, but the tensor has {}.",
           grad.defined() ? grad.shape() : shape(), shape());
-  Tensor seed = grad.defined() ? grad.detach() : filled(shape(), 1, dtype(), device());
+  Tensor seed = grad.defined() ? grad : filled(shape(), 1, dtype(), device());
   if (seed.dtype() != dtype() || seed.device() != device()) {
     seed = empty(shape(), *this);
     copy_into(seed, grad);

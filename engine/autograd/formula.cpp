@@ -1,5 +1,7 @@
 #include "engine/autograd/formula.h"
 
+#include <cmath>
+
 namespace shoal::detail {
 namespace {
 
@@ -37,16 +39,15 @@ Tensor sum_behind(const Tensor& tensor) {
   return formula->is_sum ? tensor.detach() : Tensor();
 }
 
-// A formula as the operand of another. One with no graph that is left from an earlier loss() is a constant by now.
-const Formula* operand_formula(const Tensor& tensor) {
-  const Formula* formula = formula_of(tensor);
-  const bool stale = formula != nullptr && formula->apply && !tensor.requires_grad() && formula->scope.expired();
-  return stale ? nullptr : formula;
-}
-
 bool mixes_shard_and_weights(const Formula& formula) {
   const auto of_weights = [](const Tensor& operand) { return operand.requires_grad() && !depends_on_shard(operand); };
   return formula.of_shard && std::ranges::any_of(formula.operands, of_weights);
+}
+
+bool may_divide_by(std::int64_t rows, const Factor& factor) {
+  if (!factor.number) return factor.tensor.defined() && !factor.tensor.requires_grad();
+  const double times = 1 / std::abs(*factor.number * static_cast<double>(rows));
+  return !(std::abs(times - std::round(times)) > 1e-6 * times);
 }
 
 }  // namespace
@@ -68,7 +69,8 @@ Formula::~Formula() {
 const Formula* formula_of(const Tensor& tensor) {
   if (!tensor.defined()) return nullptr;
   const TensorImpl& self = impl(tensor);
-  return self.formula && self.formula_version == self.storage->version ? self.formula.get() : nullptr;
+  if (!self.formula || self.formula_version != self.storage->version) return nullptr;
+  return self.formula->apply && !self.requires_grad && self.formula->scope.expired() ? nullptr : self.formula.get();
 }
 
 bool depends_on_shard(const Tensor& tensor) {
@@ -81,6 +83,25 @@ std::int64_t rows_behind(const Tensor& tensor) {
   return tensor.dim() == 0 ? 1 : tensor.size(0);
 }
 
+Tensor as_shard(const Tensor& tensor, int dim) {
+  Tensor shard = Access::make<const TensorImpl&>(impl(tensor));
+  const bool is_first = wrap_dim("shard", dim, tensor.shape()) == 0;
+  impl(shard).batch = {is_first ? BatchMark::first : BatchMark::inner, tensor.size(dim)};
+  if (!is_of_shard(formula_of(shard))) impl(shard).formula = nullptr;
+  return shard;
+}
+
+void set_batch(const Tensor& tensor, BatchMark mark) {
+  impl(tensor).batch = mark;
+  impl(tensor).formula = nullptr;
+}
+
+void mark_gradient(const Tensor& grad, const Formula& loss) {
+  if (loss.apply && !loss.counts_vary) return;  // the rows will serve
+  attach(grad, loss.apply ? nonlinear_by("a backward() in two steps, of several terms,", loss.rows)
+                          : std::make_shared<Formula>(loss));
+}
+
 void follow_batch(std::string_view op, NodeKind kind, std::span<const Tensor> outputs, std::span<const Tensor> inputs) {
   if (task_context().in_backward) return;
   BatchMark batch;
@@ -89,7 +110,7 @@ void follow_batch(std::string_view op, NodeKind kind, std::span<const Tensor> ou
     if (!input.defined()) continue;
     const BatchMark& own = impl(input).batch;
     if (own.place > batch.place) batch = own;
-    const Formula* formula = operand_formula(input);
+    const Formula* formula = formula_of(input);
     if (!is_of_shard(formula) || nonlinear) continue;
     nonlinear = is_nonlinear(formula) ? impl(input).formula : nonlinear_by(op, formula->rows);
   }
@@ -102,7 +123,7 @@ void follow_batch(std::string_view op, NodeKind kind, std::span<const Tensor> ou
 
 bool reduces_batch(const Tensor& x, bool first_dimension, bool all_dimensions) {
   if (task_context().in_backward) return false;
-  if (const Formula* formula = operand_formula(x); formula != nullptr && !is_nonlinear(formula)) return false;
+  if (const Formula* formula = formula_of(x); formula != nullptr && !is_nonlinear(formula)) return false;
   const BatchMark::Place place = impl(x).batch.place;
   return place == BatchMark::first ? first_dimension : place != BatchMark::row && all_dimensions;
 }
@@ -114,6 +135,8 @@ void mark_term(const Tensor& out, const Tensor& x, Count count) {
   formula->is_sum = count.kind == Count::Kind::sum || count.kind == Count::Kind::library_sum;
   if (formula->is_sum && is_partial(x)) impl(out).storage->is_partial = true;
   formula->rows = rows_behind(impl(out).batch.is_shard() ? out : x);
+  formula->counts_vary = count.tensor.defined();
+  count.elements = static_cast<double>(x.numel());
   formula->count = std::move(count);
   attach(out, formula);
 }
@@ -138,8 +161,9 @@ void mark_bounded(const Tensor& out, const Tensor& x) {
   attach(out, formula);
 }
 
-void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Tensor& factor, Formula::Apply apply) {
+void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Factor& by, Formula::Apply apply) {
   if (task_context().in_backward) return;
+  const Tensor& factor = by.tensor;
   if (std::ranges::all_of(operands, is_partial) || is_partial(factor)) impl(out).storage->is_partial = true;
 
   const auto formula = std::make_shared<Formula>();
@@ -148,12 +172,13 @@ void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Tens
   const Formula* chosen = nullptr;  // the operand that stands for all, where they are not kept
   int followed = 0;
   for (const Tensor& operand : operands) {
-    const Formula* own = operand_formula(operand);
+    const Formula* own = formula_of(operand);
     if (own != nullptr && operands.size() == 1 && own->guarded_sum.defined()) mark_bounded(out, operand);
     if (is_nonlinear(own) || (impl(operand).batch.is_shard() && operand.numel() != 1)) return;
     formula->of_shard = formula->of_shard || depends_on_shard(operand);
     if (own == nullptr) continue;
     formula->terms += own->terms;
+    formula->counts_vary = formula->counts_vary || own->counts_vary;
     formula->is_sum = formula->is_sum && own->is_sum && (!own->count || own->count->kind >= Count::Kind::sum);
     formula->guarded_sum = ++followed == 1 ? sum_behind(operand) : Tensor();
     if (chosen == nullptr || (own->of_shard && !chosen->of_shard)) chosen = own;
@@ -162,6 +187,7 @@ void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Tens
   if (chosen == nullptr || depends_on_shard(factor) || (!formula->of_shard && out.numel() > formula->terms)) return;
 
   formula->rows = chosen->rows;
+  formula->may_be_mean = formula->is_sum && may_divide_by(formula->rows, by);
   const bool one_term = operands.size() == 1 && chosen->count && !(factor.defined() && factor.requires_grad());
   const std::shared_ptr<Scope> scope = one_term || out.requires_grad() ? nullptr : loss_scope();
   if (!one_term && (out.requires_grad() || scope)) {
@@ -172,13 +198,14 @@ void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Tens
     formula->count = chosen->count.value_or(Count{});
     formula->is_sum = chosen->is_sum;
     formula->terms = 1;
+    formula->may_be_mean = formula->may_be_mean || chosen->may_be_mean;
     if (factor.defined() && formula->count->kind == Count::Kind::library_sum) formula->count->kind = Count::Kind::sum;
   }
   attach(out, formula);
 }
 
 void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::optional<double> number) {
-  const Formula *above = operand_formula(a), *below = formula_of(b);
+  const Formula *above = formula_of(a), *below = formula_of(b);
   if (task_context().in_backward || is_partial(a) || b.requires_grad() || is_nonlinear(above)) return;
   if (is_nonlinear(below) && !below->guarded_sum.defined()) return;
   // A sum over a divisor; a number made from the rows in another way over a sum; or a mean over another mean.
@@ -198,9 +225,14 @@ void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::opt
   Count count = above != nullptr && above->count ? *above->count : Count{};
   count.kind = number && count.kind != Count::Kind::items ? Count::Kind::doubtful : Count::Kind::items;
   count.number *= number.value_or(1);
+  const auto rows = static_cast<double>(formula->rows);
+  if (number && *number >= rows && *number == std::floor(*number) && count.divisor != rows)
+    count.divisor = *number == count.elements ? rows : *number;
   if (!number) count.tensor = b.detach();
+  if (!number) count.of_shard = depends_on_shard(b);
   if (!number && below != nullptr) count.zero_where = below->guarded_sum;
   formula->is_sum = !of_means;
+  formula->counts_vary = count.tensor.defined();
   formula->count = std::move(count);
   attach(out, formula);
 }

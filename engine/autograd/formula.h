@@ -24,8 +24,11 @@ struct Count {
   };
   Kind kind = Kind::sum;
   double number = 1;
-  Tensor tensor{};      // a scalar that stays on its device
-  Tensor zero_where{};  // the count is 0 if this is, as when `tensor` is clamp(zero_where, 1, ...)
+  Tensor tensor{};        // a scalar that stays on its device
+  Tensor zero_where{};    // the count is 0 if this is, as when `tensor` is clamp(zero_where, 1, ...)
+  bool of_shard = false;  // `tensor` was computed from a tensor that is marked as a shard
+  double elements = 0;    // that were reduced
+  double divisor = 0;     // a part of `number` that could count the shard's items; its rows, for `elements`
 };
 
 // One of three things: a term with its count, a linear function of `operands`, or the mark of a non-linear op.
@@ -40,8 +43,10 @@ struct Formula {
   Apply apply;
   std::string nonlinear;  // the op that made it impossible to join
 
-  bool of_shard = false;  // it is known to reduce a shard's rows. If not, it may be of the weights alone.
-  bool is_sum = false;    // all its terms are sums, so a divisor is their count
+  bool of_shard = false;     // it is known to reduce a shard's rows. If not, it may be of the weights alone.
+  bool is_sum = false;       // all its terms are sums, so a divisor is their count
+  bool may_be_mean = false;  // it has a factor that could be 1 / rows, which would make a mean of a sum
+  bool counts_vary = false;  // a count is a tensor, and so need not follow the rows
   std::int64_t terms = 1;
   std::int64_t rows = 1;       // of the shard, which serve where no count is known
   Tensor guarded_sum;          // the sum, if this is clamp(sum) or sum + eps
@@ -53,12 +58,20 @@ struct LossScope : Scope {
   bool counting = false;  // only the counts are wanted, so a costly loss need not be computed
 };
 
-// Null if it has none, or has been changed in place since.
+// Null if it has none, or has been changed in place since. One with no graph that is left from an earlier loss() is a
+// constant by now.
 const Formula* formula_of(const Tensor& tensor);
 // Whether its values differ from shard to shard, as far as is known.
 bool depends_on_shard(const Tensor& tensor);
 // The rows of the shard that it comes from; failing that, its own.
 std::int64_t rows_behind(const Tensor& tensor);
+
+// Another handle on the tensor, marked as a shard whose rows lie along `dim`.
+Tensor as_shard(const Tensor& tensor, int dim);
+// Makes the tensor say of the batch what `mark` does, and no more.
+void set_batch(const Tensor& tensor, BatchMark mark);
+// `grad` is the gradient of `loss` by a shard's rows. A pass that goes on from it needs the loss's count.
+void mark_gradient(const Tensor& grad, const Formula& loss);
 
 // The rest is for ops, after record(). That has taken the op for a non-linear one that leaves the batch in place.
 
@@ -79,20 +92,24 @@ inline Tensor move_batch(Tensor out, BatchMark::Place place) {
   return out;
 }
 
-void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Tensor& factor, Formula::Apply apply);
+struct Factor {
+  Tensor tensor{};
+  std::optional<double> number{};  // its value, if the user gave that as a number
+};
+void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Factor& by, Formula::Apply apply);
 inline bool is_followed(const Tensor& tensor) {
   return tensor.defined() && (impl(tensor).formula || is_partial(tensor));
 }
 
-// `out` is apply(operands), which is linear in them, and may multiply them by `factor`. Returns `out`.
+// `out` is apply(operands), which is linear in them. With one operand it may multiply by `factor`. Returns `out`.
 template <class Apply>
-Tensor linear_in(Tensor out, std::span<const Tensor> operands, Apply apply, const Tensor& factor = {}) {
-  if (std::ranges::any_of(operands, is_followed) || is_followed(factor)) mark_linear(out, operands, factor, apply);
+Tensor linear_in(Tensor out, std::span<const Tensor> operands, Apply apply) {
+  if (std::ranges::any_of(operands, is_followed)) mark_linear(out, operands, {}, apply);
   return out;
 }
 template <class Apply>
-Tensor linear_in(Tensor out, const Tensor& operand, Apply apply, const Tensor& factor = {}) {
-  if (!is_followed(operand) && !is_followed(factor)) return out;
+Tensor linear_in(Tensor out, const Tensor& operand, Apply apply, const Factor& factor = {}) {
+  if (!is_followed(operand) && !is_followed(factor.tensor)) return out;
   mark_linear(out, {&operand, 1}, factor, [apply](const std::vector<Tensor>& x) { return apply(x[0]); });
   return out;
 }

@@ -49,8 +49,10 @@ Leaf& leaf_of(const char* op, const Tensor& tensor) {
     self.edge.node->name = "leaf";
   }
   Leaf* leaf = self.edge.node->as_leaf();
-  require(leaf != nullptr, "{}: the tensor {} is the result of {}, not a leaf. Use detach() to make it one.", op,
-          self.shape, self.edge.node->name);
+  require(leaf != nullptr,
+          "{}: the tensor {} is the result of {}, not a leaf. Make it one with x = x.detach().requires_grad_(), before "
+          "the forward pass that uses it.",
+          op, self.shape, self.edge.node->name);
   const Slot* slot = leaf->outputs.empty() ? nullptr : leaf->outputs.data();
   if (!slot || slot->dtype != self.dtype || slot->device != self.device) {
     leaf->outputs = {{self.shape, self.dtype, self.device}};
@@ -78,8 +80,8 @@ Tensor Saved::operator*() const {
   if (recompute_) return recompute_();
   if (tensor_.defined() && impl(tensor_).storage->version != version_) {
     fail(
-        "backward: a tensor {} that the gradient needs was changed in place after it was used. Change a clone() of "
-        "it, or call backward() first (before optimizer.step(), say).",
+        "backward: a tensor {} that the gradient needs was changed in place after it was used. Change a clone() of it, "
+        "or call backward() first (before optimizer.step(), say).",
         tensor_.shape());
   }
   return tensor_;
@@ -136,11 +138,13 @@ bool Tensor::requires_grad() const { return impl(*this).requires_grad; }
 
 Tensor& Tensor::requires_grad_(bool on) {
   if (on == requires_grad()) return *this;
-  require(detail::is_floating(dtype()),
-          "requires_grad_: the tensor is {}, and only floating ones have gradients. "
-          "Convert it with to(DType::float32).",
-          dtype());
-  detail::leaf_of("requires_grad_", *this).frozen = !on;
+  require(
+      detail::is_floating(dtype()),
+      "requires_grad_: the tensor is {}, and only floating ones have gradients. Convert it with to(DType::float32).",
+      dtype());
+  detail::Leaf& leaf = detail::leaf_of("requires_grad_", *this);
+  leaf.frozen = !on;
+  leaf.holds_rows = impl(*this).batch.is_shard();
   impl(*this).requires_grad = on;
   return *this;
 }

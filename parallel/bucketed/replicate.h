@@ -5,14 +5,11 @@
 #include <cstddef>
 #include <vector>
 
-#include "nn/module.h"
+#include "parallel/steps.h"
 
 namespace shoal::detail {
 
-// Gives copies[i], a plain copy of `module`, its tensors on devices[i].
-void place_replicas_in_buckets(const nn::Module& module, const std::vector<nn::Module*>& copies,
-                               const std::vector<Device>& devices);
-// The same, but a bucket is full at `bucket_bytes`. 0 chooses by the size of the module.
+// place_replicas_in_buckets(), but a bucket is full at `bucket_bytes`. 0 chooses by the size of the module.
 void place_replicas_in_buckets_of(std::size_t bucket_bytes, const nn::Module& module,
                                   const std::vector<nn::Module*>& copies, const std::vector<Device>& devices);
 

@@ -203,8 +203,6 @@ Tensor all_gather(const SharedGroup& group, const Tensor& part, std::string_view
       NodeKind::collective);
 }
 
-bool is_collective(const Node& node) { return node.kind == NodeKind::collective; }
-
 class AsyncCall {
  public:
   AsyncCall(SharedGroup group, const AllReduce& call)

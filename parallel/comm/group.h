@@ -16,8 +16,6 @@
 
 namespace shoal::detail {
 
-class Reducer;
-
 class Group : public std::enable_shared_from_this<Group> {
  public:
   // Makes the communicator of this group and of those split from it, on all ranks at once. A group of one needs none.
@@ -61,9 +59,6 @@ class Group : public std::enable_shared_from_this<Group> {
   // Ends this rank's membership, also of the groups split from a root. With a reason, the other ranks fail with it.
   void leave(const std::string& reason = {});
 
-  // Shared by all the modules that this rank has wrapped in DistributedDataParallel.
-  std::weak_ptr<Reducer> reducer;
-
  private:
   Pending execute(const char* operation, FunctionRef<Pending()> body, bool in_background);
   std::string title(const char* operation) const;
@@ -99,7 +94,5 @@ struct GroupAccess {
 
 // ProcessGroup::all_gather. The ranks must also agree on `purpose`, which ends the call's description.
 Tensor all_gather(const std::shared_ptr<Group>& group, const Tensor& part, std::string_view purpose);
-// Whether a node of the autograd graph has a gradient that all ranks must compute together.
-bool is_collective(const Node& node);
 
 }  // namespace shoal::detail

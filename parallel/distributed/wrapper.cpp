@@ -1,201 +1,259 @@
 // DistributedDataParallel outside the backward pass: wrapping a module, and what is current during a forward call.
 #include <algorithm>
-#include <unordered_set>
 
-#include "ops/index.h"
+#include "engine/autograd/formula.h"
+#include "nn/tree.h"
 #include "ops/math.h"
 #include "ops/peers.h"
-#include "ops/reduce.h"
+#include "parallel/comm/group.h"
 #include "parallel/comm/wire.h"
 #include "parallel/distributed.h"
-#include "parallel/distributed/reducer.h"
+#include "parallel/distributed/registry.h"
 
 namespace shoal::detail {
 namespace {
 
 constexpr const char* wrapper_name = "DistributedDataParallel";
 
-bool same_tensor(const Tensor& a, const Tensor& b) { return &impl(a) == &impl(b); }
-
 // A line for each tensor. The order of a parameter's elements in memory is their order in a bucket, so it must match.
-std::string describe(const nn::Module& module, const Wrapping& wrapping) {
-  std::string lines = pack(fmt::format("bucket_bytes = {}", wrapping.bucket_bytes));
-  const auto add = [&](const std::string& name, const Tensor& tensor) {
+template <class Named>
+std::string describe(const Named& tensors) {
+  std::string lines;
+  for (const auto& [name, tensor] : tensors) {
     const std::string layout = is_contiguous(tensor) ? "" : fmt::format(" with strides {}", dense_strides(tensor));
     lines += pack(fmt::format("{} {} {}{}", name, tensor.dtype(), tensor.shape(), layout));
-  };
-  for (const auto& [name, tensor] : wrapping.parameters) add(name, tensor);
-  for (const auto& [name, tensor] : module.state_dict()) add(name, tensor);  // buffers, and tied names
+  }
   return lines;
 }
 
 void require_same_model(Group& group, const std::string& description) {
-  const std::vector<std::string> all = group.exchange(wrapper_name, "wrapping a module", description);
-  const auto other = std::ranges::find_if(all, [&](const std::string& lines) { return lines != all[0]; });
-  if (other == all.end()) return;
-  Unpacker first(all[0]), second(*other);
-  std::string_view expected, found;
-  while (expected == found) {
-    expected = first.string();
-    found = second.string();
-  }
-  const auto shown = [](std::string_view line) { return line.empty() ? "nothing more" : line; };
-  fail("{}: the ranks' models differ: rank 0 has {} where rank {} has {}. Build the same model on every rank.",
-       wrapper_name, shown(expected), other - all.begin(), shown(found));
+  const auto difference = first_difference(group.exchange(wrapper_name, "wrapping a module", description));
+  if (!difference) return;
+  fail("{}: the ranks' models differ: rank {} has {} where rank {} has {}. Build the same model on every rank.",
+       wrapper_name, group.root_rank(0), difference->expected, group.root_rank(difference->rank), difference->found);
 }
 
-// Whether a call of a wrapper has had a part in computing `tensor`.
-bool descends_from_call(const Tensor& tensor) {
-  if (!tensor.requires_grad()) return false;
-  std::vector<Node*> left{impl(tensor).edge.node.get()};
-  std::unordered_set<const Node*> seen;
-  while (!left.empty()) {
-    Node* node = left.back();
-    left.pop_back();
-    if (node == nullptr || node->as_leaf() != nullptr || !seen.insert(node).second) continue;
-    if (dynamic_cast<const Mark*>(node->observer.get()) != nullptr) return true;
-    for (const Edge& edge : node->inputs) left.push_back(edge.node.get());
-  }
-  return false;
+bool is_batch_norm_statistic(std::string_view name) {
+  return name.ends_with("running_mean") || name.ends_with("running_var") || name.ends_with("num_batches_tracked");
 }
 
 // BatchNorm's peers are the ranks. The layer's name is part of the call, so two layers are never mixed up.
+using LayerNames = std::unordered_map<const TensorImpl*, std::string>;
 class RankPeers final : public Peers {
  public:
-  RankPeers(std::shared_ptr<Group> group, const nn::Module& module) : group_(std::move(group)) {
-    for (const auto& [name, tensor] : module.state_dict()) purposes_.emplace(&impl(tensor), " for " + name);
-  }
+  RankPeers(std::shared_ptr<Group> group, std::shared_ptr<const LayerNames> names)
+      : group_(std::move(group)), names_(std::move(names)) {}
   Tensor all_gather(const Tensor& row, const Tensor& layer) override {
-    const auto found = purposes_.find(layer.defined() ? &impl(layer) : nullptr);
-    return detail::all_gather(group_, row,
-                              found == purposes_.end() ? " for BatchNorm" : std::string_view(found->second));
+    const auto found = names_->find(layer.defined() ? &impl(layer) : nullptr);
+    return detail::all_gather(group_, row, found == names_->end() ? " for BatchNorm" : std::string_view(found->second));
   }
 
  private:
   std::shared_ptr<Group> group_;
-  std::unordered_map<const TensorImpl*, std::string> purposes_;
+  std::shared_ptr<const LayerNames> names_;
 };
 
-// What is current inside a call of the wrapper.
-class Inside {
+// Inside a call each rank draws from a stream of its own. The caller's moves on alike on all ranks, however many
+// numbers each has drawn, so one rank's saved state resumes them all. A validation that draws nothing, perhaps on one
+// rank only, does not move it.
+class RankStream {
  public:
-  Inside(const Group& group, std::shared_ptr<Scope> scope, bool training)
-      : state_(task_context()),
-        device_(state_.device, group.device()),
-        scope_(detail::enter(std::move(scope))),
-        generator_(std::exchange(state_.generator, state_.generator.child(group.rank()))),
-        training_(training) {}
-  Inside(const Inside&) = delete;
-  Inside& operator=(const Inside&) = delete;
-
-  // The caller's random stream moves on alike on all ranks, however many numbers each has drawn, so one rank's saved
-  // state resumes them all. A validation that draws nothing, perhaps on one rank only, does not move it.
-  ~Inside() {
-    if (training_ || state_.generator.offset != 0 || state_.generator.forks != 0) ++generator_.forks;
-    state_.generator = generator_;
+  RankStream(int rank, bool training) : callers_(generator()), training_(training) {
+    generator() = callers_.child(rank);
+  }
+  RankStream(const RankStream&) = delete;
+  RankStream& operator=(const RankStream&) = delete;
+  ~RankStream() {
+    if (training_ || generator().offset != 0 || generator().forks != 0) ++callers_.forks;
+    generator() = callers_;
   }
 
  private:
-  TaskContext& state_;
-  Scoped<Device> device_;
-  Scoped<std::shared_ptr<Scope>> scope_;
-  Generator generator_;
+  Generator callers_;
   bool training_;
-};
-
-// Claims a module's parameters for this rank while it lives.
-class Claim {
- public:
-  Claim(const std::shared_ptr<Group>& group, const Wrapping& wrapping)
-      : reducer_(Reducer::of(group)), wrapping_(wrapping) {
-    reducer_->add(wrapping_);
-  }
-  Claim(const Claim&) = delete;
-  Claim& operator=(const Claim&) = delete;
-  ~Claim() { reducer_->remove(wrapping_); }
-  const std::shared_ptr<Reducer>& reducer() const { return reducer_; }
-
- private:
-  std::shared_ptr<Reducer> reducer_;
-  const Wrapping& wrapping_;
 };
 
 }  // namespace
 
-// In a group of one there is no claim and there are no peers: the wrapper only moves tensors.
+// In a group of one there is no registry and there are no peers: the wrapper only moves tensors.
 struct Distributed::State {
-  nn::Module* module;
-  std::shared_ptr<Group> group;
-  Wrapping wrapping;
-  std::optional<Claim> claim{};
-  std::optional<RankPeers> peers{};
+  State(nn::Module& wrapped, parallel::ProcessGroup of) : module(&wrapped), handle(std::move(of)) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() {
+    if (registry) registry->remove(wrapping);
+  }
 
-  void require_unchanged() const {
-    const std::vector<Tensor> now = module->parameters();
-    require(std::ranges::equal(now, wrapping.parameters, same_tensor, {}, &std::pair<std::string, Tensor>::second),
+  // Checks that the parameters are the wrapped ones, and finds the buffers, which forward may have replaced.
+  void survey_module() {
+    const ModuleTree tree(*module);
+    const std::vector<std::size_t> firsts = tree.first_of_each();
+    std::size_t count = 0;
+    bool same = true;
+    wrapping.buffers.clear();
+    for (std::size_t i = 0; i < firsts.size(); ++i) {
+      const Member& member = tree.tensors[i];
+      const Tensor& tensor = *member.tensor;
+      if (!member.is_parameter) {
+        if (!wrapping.options.sync_batch_norm && is_batch_norm_statistic(member.name)) continue;
+        // A result that forward keeps for the caller, with its graph, is rightly this rank's own.
+        wrapping.buffers.emplace_back(member.name, tensor.defined() && tensor.requires_grad() ? Tensor() : tensor);
+      } else if (tensor.defined() && firsts[i] == i) {
+        same = same && count < own_parameters && &impl(wrapping.parameters[count].second) == &impl(tensor);
+        ++count;
+      }
+    }
+    require(same && count == own_parameters,
             "{}: the module's parameters have changed since it was wrapped, by tying, adding or replacing one. Finish "
             "the module first, or wrap it again.",
             wrapper_name);
+  }
+
+  void require_on_device() const {
     for (const auto& [name, parameter] : wrapping.parameters) {
       require(parameter.device() == group->device(), "{}: {} has been moved to {}, but this rank computes on {}.",
               wrapper_name, name, parameter.device(), group->device());
     }
   }
+
+  nn::Module* module;
+  parallel::ProcessGroup handle;
+  std::shared_ptr<Group> group = GroupAccess::group(handle);
+  Wrapping wrapping;
+  std::size_t own_parameters = 0;  // the module's come first
+  std::shared_ptr<Registry> registry;
+  std::shared_ptr<LayerNames> layer_names;
 };
 
 Distributed::Distributed(nn::Module& module, const parallel::ProcessGroup& group, parallel::DistributedOptions options)
-    : state_(std::make_shared<State>()) {
+    : state_(std::make_shared<State>(module, group)) {
   require(options.reduction != Reduction::none, "{}: the reduction is none, but must be mean or sum.", wrapper_name);
   State& state = *state_;
-  state.module = &module;
-  state.group = GroupAccess::group(group);
-  state.wrapping = {module.named_parameters(), options.bucket_bytes, options.reduction == Reduction::sum};
+  state.wrapping = {module.named_parameters(), {}, options};
+  state.own_parameters = state.wrapping.parameters.size();
   if (group.size() > 1) {
     // Before the module is moved, since another rank may be about to do that too.
-    state.claim.emplace(state.group, state.wrapping);
+    state.registry = Registry::of(state.group);
+    state.registry->add(state.wrapping);
     state.group->exchange(wrapper_name, "wrapping a module");
   }
   module.to(group.device());
+  const StateDict tensors = module.state_dict();  // with the buffers, and tied names
   if (group.size() == 1) return;
-  require_same_model(*state.group, describe(module, state.wrapping));
-  for (const auto& entry : module.state_dict()) group.broadcast(entry.second.detach());
-  if (options.sync_batch_norm) state.peers.emplace(state.group, module);
+  require_same_model(*state.group, pack(fmt::format("bucket_bytes = {}", options.bucket_bytes)) +
+                                       describe(state.wrapping.parameters) + describe(tensors));
+  for (const auto& entry : tensors) group.broadcast(entry.second.detach());
+  if (!options.sync_batch_norm) return;
+  state.layer_names = std::make_shared<LayerNames>();
+  for (const auto& [name, tensor] : tensors) state.layer_names->emplace(&impl(tensor), " for " + name);
 }
 
-std::shared_ptr<void> Distributed::enter(const std::vector<Found>& arguments, bool from_loss) const {
+void Distributed::add_parameters(const std::vector<Tensor>& parameters) const {
   State& state = *state_;
-  ForwardCall call{{std::shared_ptr<const Wrapping>(state_, &state.wrapping)}, 1, from_loss};
-  const auto first =
-      std::ranges::find_if(arguments, [](const Found& found) { return !found.whole && found.tensor->defined(); });
-  if (first != arguments.end()) {
-    const Tensor& data = *first->tensor;
-    if (data.dim() > 0) call.rows = data.size(0);
-    call.chained = state.claim && descends_from_call(data);
+  NamedTensors added;
+  for (const Tensor& parameter : parameters) {
+    leaf_of("add_parameters", parameter);
+    require(parameter.device() == state.group->device(),
+            "add_parameters: the parameter {} is on {}, but this rank computes on {}. Create it there, or move its "
+            "module with to().",
+            parameter.shape(), parameter.device(), state.group->device());
+    const std::size_t number = state.wrapping.parameters.size() - state.own_parameters + added.size();
+    added.emplace_back(fmt::format("added.{}", number), parameter);
   }
-  for (const Found& found : arguments) {
-    if (found.tensor->defined()) *found.tensor = found.tensor->to(state.group->device());
+  if (!state.registry) return;
+  require_same_model(*state.group, describe(added));
+  Wrapping grown = state.wrapping;
+  grown.parameters.insert(grown.parameters.end(), added.begin(), added.end());
+  std::swap(state.wrapping, grown);
+  try {
+    state.registry->add(state.wrapping);
+  } catch (const Error&) {
+    state.wrapping = grown;
+    throw;
   }
-  if (!state.claim) return std::make_shared<DeviceGuard>(state.group->device());
-  state.require_unchanged();
-  const auto scope = state.peers ? std::make_shared<RankPeers>(*state.peers) : std::make_shared<Scope>();
-  scope->observer = std::make_shared<Mark>(state.claim->reducer(), std::move(call));
-  return std::make_shared<Inside>(*state.group, scope, state.module->training());
+  for (const Tensor& parameter : parameters) state.handle.broadcast(parameter.detach());
 }
 
-// Every rank computes the whole loss from the gathered parts. The backward pass weights the ranks' copies by shares
-// that add up to 1, and all_gather's gradient adds those up again, so the loss counts exactly once.
-Tensor Distributed::join_loss(const Criterion& criterion, const Tensor& output, const Tensor& target) const {
-  const Tensor own_target = target.to(output.device());
-  if (!state_->claim) return criterion(output, own_target);
-  const Tensor count = Parts::count(criterion, own_target);
-  const Tensor total = Parts::total(criterion, output, own_target, count);
-  const Tensor parts = all_gather(state_->group, stack({total.to(DType::float64), count}).unsqueeze(0), " for loss()");
-  const Tensor sums = sum(parts, 0);
-  const Tensor loss = (sums[0] / sums[1].detach()).to(total.dtype());
+std::vector<Tensor> Distributed::take_in(const std::vector<TensorArgument>& arguments) const {
+  const int dim = state_->wrapping.options.dim;
+  std::vector<Tensor> data;
+  std::optional<std::int64_t> rows;
+  for (const TensorArgument& argument : arguments) {
+    Tensor& tensor = *argument.tensor;
+    if (!tensor.defined()) continue;
+    const Tensor given = std::exchange(tensor, tensor.to(state_->group->device()));
+    const BatchMark before = impl(tensor).batch;
+    if (!state_->registry || argument.whole || tensor.dim() == 0 || before.place == BatchMark::whole) continue;
+    const int own_dim =
+        dim >= -tensor.dim() && dim < tensor.dim() && tensor.size(dim) == rows.value_or(tensor.size(dim)) ? dim : 0;
+    if (!rows) rows = tensor.size(own_dim);
+    if (tensor.size(own_dim) != *rows) continue;
+    tensor = as_shard(tensor, own_dim);
+    Leaf* leaf = given.requires_grad() ? impl(given).edge.node->as_leaf() : nullptr;
+    if (leaf != nullptr && !leaf->is_parameter) leaf->holds_rows = true;
+    if (!before.is_shard()) data.push_back(tensor);
+  }
+  return data;
+}
+
+// What is current during a call, in a group of several.
+struct Distributed::Call::Entered {
+  Entered(const State& state, std::shared_ptr<Scope> own)
+      : scope(enter(std::move(own))), stream(state.group->rank(), state.module->training()) {}
+  Scoped<std::shared_ptr<Scope>> scope;
+  RankStream stream;
+  std::shared_ptr<RankObserver> observer;
+  bool saw_rows = false;
+};
+
+Distributed::Call::Call(const Distributed& wrapper, const std::vector<TensorArgument>& arguments)
+    : state_(*wrapper.state_), device_(state_.group->device()) {
+  const std::vector<Tensor> data = wrapper.take_in(arguments);
+  if (!state_.registry) return;
+  state_.require_on_device();
+  const auto observer = std::make_shared<RankObserver>(state_.registry);
+  observer->wrapping = std::shared_ptr<const Wrapping>(wrapper.state_, &state_.wrapping);
+  if (trains()) observer->input_hash = state_.registry->consistency().hash_input(data);
+  const auto scope =
+      state_.layer_names ? std::make_shared<RankPeers>(state_.group, state_.layer_names) : std::make_shared<Scope>();
+  scope->observer = observer;
+  entered_ = std::make_unique<Entered>(state_, scope);
+  entered_->observer = observer;
+  entered_->saw_rows = std::ranges::any_of(arguments, [](const TensorArgument& argument) {
+    return argument.tensor->defined() && impl(*argument.tensor).batch.place != BatchMark::unknown;
+  });
+}
+
+Distributed::Call::~Call() = default;
+
+bool Distributed::Call::trains() const { return task_context().recording && state_.module->training(); }
+
+void Distributed::Call::finish(const std::vector<TensorArgument>& results) const {
+  if (!entered_) return;
+  state_.survey_module();
+  if (entered_->saw_rows || results.empty()) return;
+  // The rows came in where they cannot be seen, as in a struct. The first result stands for them.
+  Tensor& output = *results[0].tensor;
+  if (!output.defined() || output.dim() == 0 || impl(output).batch.place != BatchMark::unknown) return;
+  output = as_shard(output, 0);
+  if (trains()) entered_->observer->input_hash = state_.registry->consistency().hash_input({&output, 1});
+}
+
+std::optional<parallel::ProcessGroup> Distributed::peers() const {
+  return state_->registry ? std::optional(state_->handle) : std::nullopt;
+}
+
+int Distributed::dim() const { return state_->wrapping.options.dim; }
+
+// Every rank goes on with the whole loss. The backward pass gives each copy the weight 1 / N, and all_sum's gradient
+// adds those up again, so the loss counts exactly once.
+Tensor Distributed::sum_parts(const Tensor& part) const {
+  if (!state_->registry) return part;
+  Tensor loss = state_->handle.all_sum(part);
+  if (state_->wrapping.options.reduction == Reduction::mean) return loss;
   // Under Reduction::sum the pass gives every copy the weight 1.
-  const int copies = state_->wrapping.sums ? state_->group->size() : 1;
-  return record(joined_loss, loss.detach(), {loss},
-                [copies](const Tensor& grad) { return Gradients{copies == 1 ? grad : grad / copies}; });
+  return record("loss", loss.detach(), {loss},
+                [copies = state_->group->size()](const Tensor& grad) { return Gradients{grad / copies}; });
 }
 
 std::shared_ptr<void> Distributed::defer() const {
@@ -204,7 +262,9 @@ std::shared_ptr<void> Distributed::defer() const {
 }
 
 void Distributed::check_sync() const {
-  if (state_->claim) compare_weights(*state_->group, "check_sync", state_->module->named_parameters(), true);
+  if (!state_->registry) return;
+  state_->survey_module();
+  state_->registry->consistency().compare_all("check_sync", true);
 }
 
 }  // namespace shoal::detail

@@ -1,22 +1,16 @@
 // Each stage is a task that takes its turns in order, and waits only for what a neighbour sends it. In
-// forward_backward the graph is cut between the stages, so a stage's backward is an ordinary backward() of its own.
+// forward_backward the graph is cut between the stages, so a stage's backward is an ordinary pass of its own.
 #include "parallel/pipeline.h"
 
 #include <algorithm>
-#include <atomic>
-#include <numeric>
 
 #include "engine/autograd.h"
-#include "engine/autograd/graph.h"
+#include "engine/autograd/formula.h"
 #include "engine/backend.h"
-#include "engine/copy.h"
 #include "engine/require.h"
-#include "engine/runtime/recorder.h"
-#include "engine/runtime/signal.h"
-#include "engine/runtime/workers.h"
-#include "ops/math.h"
 #include "parallel/pipeline/balance.h"
-#include "parallel/pipeline/schedule.h"
+#include "parallel/pipeline/channel.h"
+#include "parallel/replicas/call.h"
 #include "parallel/steps.h"
 
 namespace shoal::parallel {
@@ -25,112 +19,95 @@ using namespace detail;
 
 namespace {
 
-// Runs the stages of one call, and carries activations forward and gradients backward between them.
-class Relay {
- public:
-  Relay(const std::vector<Device>& devices, std::size_t micro_batches)
-      : devices_(devices), boxes_(2 * devices.size() * micro_batches), signals_(devices.size()) {}
+constexpr std::size_t target_argument = 2;
 
-  void run(FunctionRef<void(std::size_t)> stage_main) {
-    const auto task = [&](std::size_t stage) {
-      try {
-        stage_main(stage);
-      } catch (...) {
-        failed_ = true;
-        for (Signal& signal : signals_) signal.notify();
-        throw;
-      }
-    };
-    run_tasks(devices_, task, "stage");
-  }
-
-  // Gives `stage` the tensor that it needs for a turn. An undefined one says that there is no gradient.
-  void send(std::size_t stage, Turn turn, const Tensor& tensor) {
-    Box& box = box_of(stage, turn);
-    if (tensor.defined()) box.tensor = tensor.to(devices_[stage]);
-    box.full = true;
-    signals_[stage].notify();
-  }
-
-  Tensor receive(std::size_t stage, Turn turn) {
-    Box& box = box_of(stage, turn);
-    if (!box.full) {
-      const char* what = turn.direction == Direction::forward ? "activation" : "gradient";
-      const Span span({.activity = Activity::wait, .name = what, .device = devices_[stage], .index = turn.micro_batch});
-      signals_[stage].wait_until([&] { return box.full || failed_; });
-    }
-    if (failed_) throw Abandoned("another stage has failed.");
-    return std::move(box.tensor);
-  }
-
- private:
-  struct Box {
-    Tensor tensor;
-    std::atomic<bool> full = false;
-  };
-
-  Box& box_of(std::size_t stage, Turn turn) {
-    return boxes_[2 * (turn.micro_batch * devices_.size() + stage) + static_cast<std::size_t>(turn.direction)];
-  }
-
-  const std::vector<Device>& devices_;
-  std::vector<Box> boxes_;
-  std::vector<Signal> signals_;
-  std::atomic<bool> failed_ = false;
+struct MicroBatch {
+  Tensor input;
+  std::vector<Tensor> further, targets;  // further inputs, such as a mask
 };
+
+// The micro-batches, as views. Targets go to `last`, the device of the loss.
+std::vector<MicroBatch> cut(const char* operation, const PipelineBatch& batch, int most, Device last) {
+  const std::vector<TensorArgument>& tensors = batch.tensors;
+  require(!tensors.empty() && tensors[0].tensor->dim() > 0,
+          "Pipeline: the input is a scalar, and has no rows to cut into micro-batches.");
+  const BatchLayout layout = layout_of(operation, tensors, 0, target_argument);
+  std::vector<MicroBatch> parts(std::clamp<std::int64_t>(layout.rows, 1, most));
+  for (std::size_t k = 0; k < tensors.size(); ++k) {
+    const bool is_target = tensors[k].argument == target_argument;
+    const Tensor& given = *tensors[k].tensor;
+    const Tensor tensor = is_target && given.defined() ? given.to(last) : given;
+    std::vector<Tensor> pieces(parts.size(), tensor);
+    if (layout.dims[k]) pieces = scatter(tensor, std::vector(parts.size(), tensor.device()));
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      const Tensor piece = layout.dims[k] && parts.size() > 1 ? as_shard(pieces[i], 0) : pieces[i];
+      (k == 0 ? parts[i].input : (is_target ? parts[i].targets : parts[i].further).emplace_back()) = piece;
+    }
+  }
+  return parts;
+}
+
+// Some consecutive layers on one device.
+struct Stage {
+  Tensor forward(const Tensor& input, std::vector<Tensor> further, bool checkpoint) const {
+    const bool takes_further = SequentialAccess::takes(*model, first, end, further.size());
+    if (!takes_further) further.clear();
+    for (Tensor& tensor : further) tensor = tensor.defined() ? tensor.to(device) : tensor;
+    const auto layers = [*this, further](const Tensor& x) {
+      return SequentialAccess::run(*model, first, end, x, further);
+    };
+    return checkpoint ? autograd::checkpoint(layers, input.to(device)) : layers(input.to(device));
+  }
+
+  const nn::Sequential* model;
+  std::size_t first, end;
+  Device device;
+};
+
+std::vector<Stage> stages_of(const nn::Sequential& model, const std::vector<std::size_t>& bounds,
+                             const std::vector<Device>& devices, const MicroBatch& example) {
+  require(model.size() == bounds.back(), "Pipeline: the model had {} layers, and now has {}. Make a new Pipeline.",
+          bounds.back(), model.size());
+  SequentialAccess::require_takes("Pipeline", model, example.further.size());
+  std::vector<Stage> stages;
+  for (std::size_t s = 0; s < devices.size(); ++s) stages.push_back({&model, bounds[s], bounds[s + 1], devices[s]});
+  return stages;
+}
 
 Event slot(Turn turn, Device device) {
   const char* name = turn.direction == Direction::forward ? "forward" : "backward";
   return {.activity = Activity::slot, .name = name, .device = device, .index = turn.micro_batch};
 }
 
-// Where a stage's graph begins. It collects the gradient of the tensor that came in, and does not keep that tensor.
-class Inlet {
+// A place where the graph is cut. What comes after it starts from a leaf, which collects the gradient there.
+class Cut {
  public:
-  Tensor open(const Tensor& tensor) {
-    if (!tensor.requires_grad()) return tensor;
+  // Does not keep the tensor's data.
+  Tensor make(const Tensor& tensor) {
+    if (!tensor.defined() || !tensor.requires_grad()) return tensor;
+    before_ = impl(tensor).edge;
     Tensor start = tensor.detach().requires_grad_();
+    impl(start).batch = impl(tensor).batch;
     leaf_ = impl(start).edge.node;
+    leaf_->as_leaf()->holds_rows = false;  // the gradient that arrives here is weighted already
     report_role(start, Role::activation);  // a leaf, but no parameter
     return start;
   }
-  Tensor take_gradient() {
+  // Where the backward pass goes on, with no gradient if none has arrived.
+  Root take_root() {
     Tensor gradient = leaf_ ? std::move(leaf_->as_leaf()->grad) : Tensor();
     if (gradient.defined()) report_role(gradient, Role::activation);
-    return gradient;
+    return {std::move(before_), gradient};
   }
 
  private:
+  Edge before_;
   std::shared_ptr<Node> leaf_;
 };
 
-// Where a stage's graph ends. It keeps the graph but not the output, which the next stage has a copy of.
-class Outlet {
- public:
-  void close(const Tensor& output) {
-    end_ = record("pipeline", empty({0}, output), {output},
-                  [this](const Tensor& /*none*/) { return Gradients{std::move(gradient_)}; });
-  }
-  void backward(Tensor gradient) {
-    const Tensor end = std::move(end_);
-    gradient_ = std::move(gradient);
-    if (gradient_.defined()) end.backward(end.detach());
-  }
-
- private:
-  Tensor end_, gradient_;
-};
-
-// One backward pass from all of `tensors`, which may share a graph.
-void backward_into(const std::vector<Tensor>& tensors, std::vector<Inlet>& inlets) {
-  if (!should_record(tensors)) return;
-  const Tensor end = empty({0}, DType::float32, tensors[0].device());
-  record_many("pipeline", {&end, 1}, tensors, [&](Gradients& /*none*/, const Node& /*node*/) {
-    Gradients gradients;
-    for (Inlet& inlet : inlets) gradients.push_back(inlet.take_gradient());
-    return gradients;
-  });
-  end.backward(end.detach());
+void backward_from(std::vector<Root> roots) {
+  std::erase_if(roots, [](const Root& root) { return !root.grad.defined(); });
+  run_backward(std::move(roots));
 }
 
 }  // namespace
@@ -147,92 +124,100 @@ Pipeline::Pipeline(nn::Sequential& model, std::vector<Device> devices, PipelineO
   }
 }
 
-std::vector<Tensor> Pipeline::cut(const Tensor& input) const {
-  require(model_->size() == bounds_.back(), "Pipeline: the model had {} layers, and now has {}. Make a new Pipeline.",
-          bounds_.back(), model_->size());
-  require(input.dim() > 0, "Pipeline: the input is a scalar, and has no rows to cut into micro-batches.");
-  const auto count = std::clamp<std::int64_t>(input.size(0), 1, options_.micro_batches);
-  return scatter(input, std::vector(count, input.device()));
-}
-
-Tensor Pipeline::run_stage(std::size_t stage, const Tensor& input, bool checkpoint) const {
-  const auto layers = [model = model_, first = bounds_[stage], end = bounds_[stage + 1]](Tensor x) {
-    for (std::size_t i = first; i < end; ++i) x = SequentialAccess::layers(*model)[i].forward(x);
-    return x;
-  };
-  return checkpoint ? autograd::checkpoint(layers, input) : layers(input);
-}
-
 Tensor Pipeline::forward(const Tensor& input) {
-  const std::vector<Tensor> inputs = cut(input);
-  std::vector<Tensor> outputs(inputs.size());
-  Relay relay(devices_, inputs.size());
-  relay.run([&](std::size_t stage) {
-    for (int i = 0; i < std::ssize(inputs); ++i) {
+  std::tuple batch{input};
+  return run_forward({tensors_in(batch)});
+}
+
+Tensor Pipeline::run_forward(const PipelineBatch& batch) {
+  const std::vector<MicroBatch> parts = cut("Pipeline", batch, options_.micro_batches, devices_.back());
+  const std::vector<Stage> stages = stages_of(*model_, bounds_, devices_, parts[0]);
+  std::vector<std::optional<Tensor>> outputs(parts.size());
+  Channel channel(devices_, parts.size());
+  channel.run([&](std::size_t s) {
+    for (int i = 0; i < std::ssize(parts); ++i) {
       const Turn turn{Direction::forward, i};
-      const Tensor arrived = stage == 0 ? inputs[i] : relay.receive(stage, turn);
-      const Span span(slot(turn, devices_[stage]));
-      const Tensor output = run_stage(stage, arrived.to(devices_[stage]), options_.checkpoint);
-      if (stage + 1 < devices_.size()) {
-        relay.send(stage + 1, turn, output);
+      const Tensor arrived = s == 0 ? parts[i].input : channel.receive(s, turn);
+      const Span span(slot(turn, devices_[s]));
+      const Tensor output = stages[s].forward(arrived, parts[i].further, options_.checkpoint);
+      if (s + 1 < stages.size()) {
+        channel.send(s + 1, turn, output);
       } else {
-        outputs[i] = output.to(devices_[stage]);
+        outputs[i] = output.to(devices_[s]);
       }
     }
   });
-  if (outputs.size() == 1) return outputs[0];
-  require(outputs[0].dim() > 0,
+  if (outputs.size() == 1) return *outputs[0];
+  require(outputs[0]->dim() > 0,
           "Pipeline: the model's output is a scalar, which has no rows to join. For a loss, use forward_backward.");
-  return gather(outputs, devices_.back());
+  return gather_each(outputs, batch.tensors, devices_.back(), 0);
 }
 
-Tensor Pipeline::forward_backward(const Criterion& criterion, const Tensor& input, const Tensor& target) {
-  require(task_context().recording, "Pipeline::forward_backward: called under NoGrad. To evaluate, use forward().");
-  std::vector<Tensor> parts = cut(input);  // the inputs, then the targets
-  require(target.dim() > 0 && target.size(0) == input.size(0),
-          "Pipeline::forward_backward: the input {} and the target {} must have the same number of rows.",
-          input.shape(), target.shape());
-  const int count = static_cast<int>(parts.size()), stages = static_cast<int>(devices_.size());
-  for (const Tensor& part : cut(target.to(devices_.back()))) parts.push_back(part);
-  std::vector<Inlet> sources(parts.size());
+Tensor Pipeline::run_schedule(const PipelineBatch& batch) {
+  constexpr const char* operation = "Pipeline::forward_backward";
+  require(task_context().recording, "{}: called under NoGrad. To evaluate, use forward().", operation);
+  std::vector<MicroBatch> parts = cut(operation, batch, options_.micro_batches, devices_.back());
+  const std::vector<Stage> stages = stages_of(*model_, bounds_, devices_, parts[0]);
+  const int count = static_cast<int>(parts.size());
 
-  // A micro-batch's share of the loss is known beforehand, so no gradient has to be scaled afterwards.
-  const DeviceGuard last_device(devices_.back());
-  std::vector<Tensor> items;
-  for (int i = 0; i < count; ++i) items.push_back(Parts::count(criterion, parts[count + i]));
-  const Tensor all_items = std::accumulate(items.begin() + 1, items.end(), items[0]);
+  // What made the batch gets its gradient at the end, in one pass.
+  std::vector<Cut> sources;
+  for (MicroBatch& part : parts) {
+    part.input = sources.emplace_back().make(part.input);
+    for (Tensor& target : part.targets) target = sources.emplace_back().make(target);
+    require(!should_record(part.further), "{}: only the first input may need a gradient. Detach the others.",
+            operation);
+  }
+
+  LossJoin join(operation);
+  const auto plan = [&](const Tensor& first_output) {
+    join.plan(count, [&](int i) {
+      std::tuple asked{first_output, parts[i].targets};
+      std::vector<TensorArgument> output, targets;
+      find_tensors(std::get<0>(asked), output);
+      find_tensors(std::get<1>(asked), targets);
+      join.make_placeholders(output, targets, parts[i].input.size(0), 0);
+      return batch.criterion(std::get<0>(asked), std::get<1>(asked));
+    });
+  };
+
   Tensor loss;
-
-  Relay relay(devices_, count);
-  relay.run([&](std::size_t stage) {
-    const bool first = stage == 0, last = stage + 1 == devices_.size();
-    std::vector<Inlet> inlets(count);
-    std::vector<Outlet> outlets(count);
-    std::vector<Tensor> shares(count);
+  Channel channel(devices_, count);
+  channel.run([&](std::size_t s) {
+    const bool first = s == 0, last = s + 1 == stages.size();
+    std::vector<Cut> inputs(count);
+    std::vector<Edge> outputs(count);  // the graph without the output, of which the next stage has a copy
+    std::vector<Tensor> losses(count);
 
     const auto forward = [&](Turn turn, bool checkpoint) {
       const int i = turn.micro_batch;
-      const Tensor x = first ? sources[i].open(parts[i]) : inlets[i].open(relay.receive(stage, turn));
-      const Span span(slot(turn, devices_[stage]));
-      const Tensor output = run_stage(stage, x.to(devices_[stage]), checkpoint);
-      if (!last) {
-        outlets[i].close(output);
-        return relay.send(stage + 1, turn, output);
+      const Tensor x = first ? parts[i].input : inputs[i].make(channel.receive(s, turn));
+      const Span span(slot(turn, devices_[s]));
+      const Tensor output = stages[s].forward(x, parts[i].further, checkpoint);
+      if (last) {
+        if (i == 0) plan(output);
+        losses[i] = join.part_of(i, {batch.criterion(output, parts[i].targets)});
+      } else {
+        if (count > 1) warn_if_nonlinear("Pipeline", output);
+        outputs[i] = impl(output).edge;
+        channel.send(s + 1, turn, output);
       }
-      const Tensor total = Parts::total(criterion, output, sources[count + i].open(parts[count + i]), items[i]);
-      shares[i] = total / all_items.to(total.dtype());
-      loss = loss.defined() ? loss + shares[i].detach() : shares[i].detach();
     };
     const auto backward = [&](Turn turn) {
       const int i = turn.micro_batch;
-      Tensor gradient = last ? Tensor() : relay.receive(stage, turn);
-      const Span span(slot(turn, devices_[stage]));
-      last ? std::exchange(shares[i], {}).backward() : outlets[i].backward(std::move(gradient));
-      if (!first) relay.send(stage - 1, turn, inlets[i].take_gradient());
+      const Tensor gradient = last ? Tensor() : channel.receive(s, turn);
+      const Span span(slot(turn, devices_[s]));
+      if (last) {
+        loss = join.backward(std::exchange(losses[i], {}));
+      } else {
+        backward_from({{std::move(outputs[i]), gradient}});
+      }
+      if (!first) channel.send(s - 1, turn, inputs[i].take_root().grad);
     };
 
-    const std::vector<Turn> turns =
-        options_.schedule == Schedule::gpipe ? gpipe(count) : one_f_one_b(count, static_cast<int>(stage), stages);
+    const std::vector<Turn> turns = options_.schedule == Schedule::gpipe
+                                        ? gpipe(count)
+                                        : one_f_one_b(count, static_cast<int>(s), static_cast<int>(stages.size()));
     for (auto turn = turns.begin(); turn != turns.end(); ++turn) {
       if (turn->direction == Direction::backward) {
         backward(*turn);
@@ -241,7 +226,12 @@ Tensor Pipeline::forward_backward(const Criterion& criterion, const Tensor& inpu
       }
     }
   });
-  backward_into(parts, sources);
+  std::vector<Root> roots;
+  for (Cut& source : sources) roots.push_back(source.take_root());
+  // A wrapper that made the input weighs this pass as it would the loss.
+  if (const Tensor& input = *batch.tensors[0].tensor; roots[0].grad.defined() && impl(input).batch.is_shard())
+    join.mark_gradient(roots[0].grad, rows_behind(input));
+  backward_from(std::move(roots));
   return loss;
 }
 

@@ -4,14 +4,17 @@
 #include "parallel/sharded_optimizer.h"
 
 #include <algorithm>
+#include <bit>
 
+#include "engine/autograd/gradient_use.h"
 #include "engine/autograd/graph.h"
 #include "engine/copy.h"
 #include "engine/require.h"
 #include "engine/runtime/recorder.h"
+#include "engine/runtime/warn.h"
 #include "parallel/comm/group.h"
 #include "parallel/comm/wire.h"
-#include "parallel/distributed/reducer.h"
+#include "parallel/distributed/consistency.h"
 
 namespace shoal::parallel {
 
@@ -37,13 +40,13 @@ ShardedOptimizer::ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup 
   const int ranks = group_.size();
   std::int64_t dealt = 0;
   for (const Tensor& parameter : this->parameters()) {
-    Deal& deal = deals_.emplace_back(Deal{dense_strides(parameter), {0}, {}});
+    Split& split = splits_.emplace_back(Split{dense_strides(parameter), {0}, {}});
     for (int rank = 0; rank < ranks; ++rank) {
       // The ranks take turns at the elements that are left over, so their totals differ by one at most.
       const std::int64_t place = (rank + ranks - dealt % ranks) % ranks;
-      deal.bounds.push_back(deal.bounds.back() + parameter.numel() / ranks + (place < parameter.numel() % ranks));
+      split.bounds.push_back(split.bounds.back() + parameter.numel() / ranks + (place < parameter.numel() % ranks));
     }
-    deal.own = piece_of(parameter, deal);
+    split.own = piece_of(parameter, split);
     dealt += parameter.numel();
   }
 }
@@ -65,70 +68,89 @@ ShardedOptimizer::ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup 
 
 std::vector<Tensor> ShardedOptimizer::own_pieces() const {
   std::vector<Tensor> pieces;
-  for (const Deal& deal : deals_) pieces.push_back(deal.own);
+  for (const Split& split : splits_) pieces.push_back(split.own);
   return pieces;
 }
 
-Tensor ShardedOptimizer::piece_of(const Tensor& tensor, const Deal& deal) const {
-  return piece(flat_view(with_strides(tensor, deal.order)), deal.bounds, group_.rank());
+Tensor ShardedOptimizer::piece_of(const Tensor& tensor, const Split& split) const {
+  return piece(flat_view(with_strides(tensor, split.order)), split.bounds, group_.rank());
 }
 
-void ShardedOptimizer::complete(const Tensor& tensor, const Deal& deal) const {
-  if (group_.size() == 1 || tensor.numel() == 0) return;
-  const Span span({Activity::collective, "all_gather", group_.device(), {}, byte_size(tensor)});
-  const Tensor flat = flat_view(tensor), staged = flat.to(group_.device());
-  if (const Pending pending = GroupAccess::group(group_)->communicator().all_gather(staged, deal.bounds)) pending();
-  if (staged.device() != flat.device()) copy_into(flat, staged);
+void ShardedOptimizer::complete(const Tensor& tensor, const Split& split) const {
+  GroupAccess::group(group_)->all_gather_in_place(flat_view(tensor), split.bounds);
 }
 
 // The ranks must be about to gather the same tensors. `what` is what a parameter needs to take part.
 void ShardedOptimizer::agree(const char* call, const std::vector<bool>& taking_part, const char* what) const {
   std::string note;
-  for (std::size_t i = 0; i < deals_.size(); ++i) {
+  for (std::size_t i = 0; i < splits_.size(); ++i) {
     const Tensor& parameter = parameters()[i];
-    const Shape& order = deals_[i].order;
+    const Shape& order = splits_[i].order;
     note += pack(fmt::format("{} {}{} {} {}", parameter.dtype(), parameter.shape(),
                              order == row_major(parameter.shape()) ? "" : " in strides " + text(order),
                              taking_part[i] ? "with" : "without", what));
   }
-  const std::string purpose = fmt::format("{} of {} with lr {} on {} parameters", call, kind_, lr(), deals_.size());
-  const std::vector<std::string> notes = GroupAccess::group(group_)->agree(purpose, note);
-  const auto other = std::ranges::find_if(notes, [&](const std::string& each) { return each != notes[0]; });
-  if (other == notes.end()) return;
-  Unpacker first(notes[0]), second(*other);
-  for (std::size_t i = 0; i < deals_.size(); ++i) {
-    const std::string_view expected = first.string(), found = second.string();
-    require(expected == found,
-            "{}: parameter {} is {} on rank 0, but {} on rank {}. Every rank needs the same parameters, with "
-            "gradients that DistributedDataParallel has reduced.",
-            call, i, expected, found, other - notes.begin());
+  const std::string purpose = fmt::format("{} of {} with lr {} on {} parameters", call, kind_, lr(), splits_.size());
+  Group& group = *GroupAccess::group(group_);
+  const auto difference = first_difference(group.agree(purpose, note));
+  if (!difference) return;
+  fail(
+      "{}: parameter {} is {} on rank {}, but {} on rank {}. Every rank needs the same parameters, with gradients that "
+      "DistributedDataParallel has reduced.",
+      call, difference->line, difference->expected, group.root_rank(0), difference->found,
+      group.root_rank(difference->rank));
+}
+
+// Gradients that no wrapper has summed may have been summed by hand. Comparing them costs a wait, so it grows rarer.
+void ShardedOptimizer::compare_unwrapped_gradients(const char* call) {
+  if (group_.size() == 1 || !std::has_single_bit(++steps_)) return;
+  NamedTensors gradients;
+  for (const Tensor& parameter : parameters()) {
+    const bool wrapped = leaf_of(call, parameter).observer != nullptr;
+    gradients.emplace_back(std::to_string(gradients.size()), wrapped ? Tensor() : parameter.grad());
   }
+  const std::string gradient = first_unlike(*GroupAccess::group(group_), call, gradients, false);
+  if (gradient.empty()) return;
+  warn(Warning::unwrapped_parameter,
+       "{}: the gradient of parameter {}, and each rank would step a piece by its own. Wrap its module in "
+       "DistributedDataParallel, or all_reduce() the gradient.",
+       call, gradient);
 }
 
 void ShardedOptimizer::step() {
   constexpr const char* call = "ShardedOptimizer::step";
-  compare_partial_gradients(*GroupAccess::group(group_), call, parameters());
   std::vector<bool> has_grad;
-  for (const Tensor& parameter : parameters()) has_grad.push_back(parameter.grad().defined());
+  for (const Tensor& parameter : parameters()) {
+    // No program can mean this: each piece would step by another rank's part.
+    require(!is_partial(parameter.grad()) || !leaf_of(call, parameter).observer,
+            "{}: the gradient of parameter {} is from a pass under no_sync, and is not yet summed over the ranks. Run "
+            "the last backward() before a step outside the guard.",
+            call, has_grad.size());
+    has_grad.push_back(parameter.grad().defined());
+  }
+  before_gradients_are_used(call, parameters(), lr());
+
+  Group& group = *GroupAccess::group(group_);
+  group.run(call, [&] { return agree(call, has_grad, "a gradient"), Pending(); });
+  compare_unwrapped_gradients(call);
 
   // All in one operation of the group, so that a failure on this rank reaches the others at once.
-  GroupAccess::group(group_)->run(call, [&] {
-    agree(call, has_grad, "a gradient");
+  group.run(call, [&] {
     std::vector<Tensor> dense;
-    for (std::size_t i = 0; i < deals_.size(); ++i) {
-      const Deal& deal = deals_[i];
-      dense.push_back(with_strides(parameters()[i], deal.order));
+    for (std::size_t i = 0; i < splits_.size(); ++i) {
+      const Split& split = splits_[i];
+      dense.push_back(with_strides(parameters()[i], split.order));
       // The view is made anew, since Module::to may have given the parameter other memory.
-      static_cast<Layout&>(impl(deal.own)) = impl(piece_of(dense[i], deal));
-      if (has_grad[i]) deal.own.set_grad(piece_of(parameters()[i].grad(), deal));
+      replace_data(split.own, piece_of(dense[i], split));
+      if (has_grad[i]) split.own.set_grad(piece_of(parameters()[i].grad(), split));
     }
     plain_->set_lr(lr());
     plain_->step();
     plain_->zero_grad();
-    for (std::size_t i = 0; i < deals_.size(); ++i) {
+    for (std::size_t i = 0; i < splits_.size(); ++i) {
       if (!has_grad[i]) continue;
       const Tensor& parameter = parameters()[i];
-      complete(dense[i], deals_[i]);
+      complete(dense[i], splits_[i]);
       if (&impl(dense[i]) != &impl(parameter)) copy_into(parameter, dense[i]);
       mark_changed(parameter);
     }
@@ -142,16 +164,16 @@ StateDict ShardedOptimizer::state_dict() const {
   GroupAccess::group(group_)->run(call, [&] {
     plain_->set_lr(lr());
     state = plain_->state_dict();
-    std::vector<bool> has_state(deals_.size());
-    for (std::size_t i = 0; i < deals_.size(); ++i) {
+    std::vector<bool> has_state(splits_.size());
+    for (std::size_t i = 0; i < splits_.size(); ++i) {
       for_each_buffer(state, i, [&](const std::string& /*key*/, const Tensor& /*own*/) { has_state[i] = true; });
     }
     agree(call, has_state, "state");
-    for (std::size_t i = 0; i < deals_.size(); ++i) {
+    for (std::size_t i = 0; i < splits_.size(); ++i) {
       for_each_buffer(state, i, [&](const std::string& /*key*/, Tensor& buffer) {
-        const Tensor whole = empty(parameters()[i].shape(), deals_[i].order, buffer.dtype(), buffer.device());
-        copy_into(piece_of(whole, deals_[i]), buffer);
-        complete(whole, deals_[i]);
+        const Tensor whole = empty(parameters()[i].shape(), splits_[i].order, buffer.dtype(), buffer.device());
+        copy_into(piece_of(whole, splits_[i]), buffer);
+        complete(whole, splits_[i]);
         buffer = whole;
       });
     }
@@ -162,11 +184,11 @@ StateDict ShardedOptimizer::state_dict() const {
 
 void ShardedOptimizer::load_state_dict(const StateDict& state) {
   StateDict own = state;
-  for (std::size_t i = 0; i < deals_.size(); ++i) {
+  for (std::size_t i = 0; i < splits_.size(); ++i) {
     for_each_buffer(own, i, [&](const std::string& key, Tensor& buffer) {
       require(buffer.shape() == parameters()[i].shape(), "load_state_dict: \"{}\" is {}, but parameter {} is {}.", key,
               buffer.shape(), i, parameters()[i].shape());
-      buffer = piece_of(buffer, deals_[i]);
+      buffer = piece_of(buffer, splits_[i]);
     });
   }
   plain_->load_state_dict(own);

@@ -160,3 +160,17 @@ TEST_CASE("a checkpoint notices a change to a tensor that no op saved") {
   shift[1] += 5;
   CHECK_ERROR(sum(y).backward(), "changed in place");
 }
+
+TEST_CASE("a layer that is converted or moved between forward and backward gives an Error, and keeps its gradient") {
+  for (const bool moves : {false, true}) {
+    if (moves && !test::distinct(2)) continue;
+    nn::Linear layer(2, 1);
+    layer.to(DType::float64);
+    const Tensor x = full({1, 2}, 2, {.dtype = DType::float64});
+    sum(layer(x)).backward();
+    const Tensor loss = sum(layer(x));
+    moves ? layer.to(test::devices(2)[1]) : layer.to(DType::float32);
+    CHECK_ERROR(loss.backward(), "run its forward pass again");
+    CHECK_CLOSE(layer.weight.grad(), full({1, 2}, 2));
+  }
+}

@@ -1,3 +1,3 @@
-suites += {'engine': files('autograd_test.cpp', 'tensor_test.cpp')}
+suites += {'engine': files('autograd_test.cpp', 'tensor_test.cpp', 'warning_test.cpp')}
 device_suites += 'engine'
 suites += {'lifetime': files('lifetime_test.cpp')}

@@ -27,6 +27,7 @@ void train(nn::Sequential& model, int steps, const std::function<void(const Tens
 }
 
 void train_rank(const parallel::ProcessGroup& group, int steps) {
+  manual_seed(group.rank());
   nn::Sequential model = make_model();
   parallel::DistributedDataParallel wrapper(model, group, {.bucket_bytes = 241 * 240 * sizeof(float)});
   train(model, steps, [&](const Tensor& x) { mse_loss(wrapper(x), x).backward(); });

@@ -172,6 +172,7 @@ TEST_CASE("the optimizer follows a module that is converted between steps") {
 
 TEST_CASE("a rank's Adam state is its share of the whole, also beside a frozen layer" *
           doctest::skip(!test::distinct(4))) {
+  const test::Allow unlike_gradients("unwrapped_parameter");
   for (const int ranks : {2, 3, 4}) {
     std::vector<double> shares(ranks);
     parallel::spawn(test::devices(ranks), [&](ProcessGroup& group) {
@@ -230,7 +231,7 @@ TEST_CASE("a step on gradients from no_sync is an Error, until they are summed")
       const auto guard = replica.no_sync();
       sum(replica(full({1, 3}, 1.0 + group.rank()))).backward();
     }
-    CHECK_ERROR(optimizer.step(), "gradient of weight differs", "no_sync");
+    CHECK_ERROR(optimizer.step(), "gradient of parameter 0", "no_sync");
     CHECK_CLOSE(model.weight, before);
     for (const Tensor& parameter : model.parameters()) group.all_reduce(parameter.grad());
     optimizer.step();

@@ -100,9 +100,8 @@ TEST_CASE("two forward calls, with one backward or with one each") {
       losses.second.backward();
     }
     pair.check();
-    if (group.size() == 1) return;
-    const auto unlike = both(wrapped, a, c);
-    CHECK_ERROR((unlike.first + unlike.second).backward(), "different proportions", "loss()");
+    for (const auto& unlike : {both(plain, a, c), both(wrapped, a, c)}) (unlike.first + unlike.second).backward();
+    pair.check();
   });
 }
 

@@ -35,9 +35,10 @@ TEST_CASE("a mean that is added to loss() is weighted by rows, from its output o
     (loss + joined(c)).backward();
     pair.check();
 
-    if (group.size() == 1) return;
+    (plain(a) + plain(c) + mean(pow(pair.plain.forward(a.x), 2))).backward();
     loss = joined(a) + mse_loss(pair.ddp(c.own(c.x)), c.own(c.y));
-    CHECK_ERROR((loss + mean(pow(output, 2))).backward(), "different proportions");
+    (loss + mean(pow(output, 2))).backward();
+    pair.check();
   });
 }
 
@@ -50,11 +51,13 @@ TEST_CASE("an input that needs a gradient, but comes from no other call, counts 
     (mse_loss(pair.plain.forward(a.x), a.y) + mse_loss(pair.plain.forward(b.x), b.y)).backward();
     (pair.ddp.loss(mse_loss, a.own(a.x), a.own(a.y)) + perturbed()).backward();
     pair.check();
-    CHECK_ERROR((mse_loss(pair.ddp(a.own(a.x)), a.own(a.y)) + perturbed()).backward(), "different proportions");
+    (mse_loss(pair.plain.forward(a.x), a.y) + mse_loss(pair.plain.forward(b.x), b.y)).backward();
+    (mse_loss(pair.ddp(a.own(a.x)), a.own(a.y)) + perturbed()).backward();
+    pair.check();
   });
 }
 
-TEST_CASE("an optimizer step on gradients from no_sync is an Error at the next pass, however small") {
+TEST_CASE("an optimizer step on gradients from no_sync is told at once, however small") {
   on_threads(2, [](ProcessGroup& group) {
     Pair pair(group);
     optim::SGD optimizer(pair.net.parameters(), {.lr = 1e-7});
@@ -67,10 +70,8 @@ TEST_CASE("an optimizer step on gradients from no_sync is an Error at the next p
     {
       const auto no_sync = pair.ddp.no_sync();
       pair.backward(data);
-      optimizer.step();
-      optimizer.zero_grad();
+      CHECK_ERROR(optimizer.step(), "not yet summed", "no_sync");
     }
-    CHECK_ERROR(pair.backward(data), "differs between rank 0 and rank 1", "no_sync");
   });
 }
 
@@ -79,21 +80,22 @@ TEST_CASE("gradients from before the wrapping are kept if the ranks agree on the
     Net plain = make_net(0, false), net = make_net(0, false);
     const Data data(group, {5, 2});
     const auto backward = [&](auto& ddp) { mse_loss(ddp(data.own(data.x)), data.own(data.y)).backward(); };
+    mse_loss(net.forward(data.own(data.x)), data.own(data.y)).backward();
     {
       DistributedDataParallel first(net, group);
-      const auto no_sync = first.no_sync();
+      for (int attempt = 0; attempt < 2; ++attempt)
+        CHECK_ERROR(backward(first), "earlier gradient of conv.weight differs", "zero_grad()");
+      net.zero_grad();
       backward(first);
     }
     {
-      DistributedDataParallel second(net, group);
-      for (int attempt = 0; attempt < 2; ++attempt)
-        CHECK_ERROR(backward(second), "earlier gradient of conv.weight differs", "zero_grad()");
-      net.zero_grad();
+      DistributedDataParallel second(net, group);  // leaves its gradient unsummed, for the next wrapper
+      const auto no_sync = second.no_sync();
       backward(second);
     }
     DistributedDataParallel third(net, group);
     backward(third);
-    (mse_loss(plain.forward(data.x), data.y) * 2).backward();
+    (mse_loss(plain.forward(data.x), data.y) * 3).backward();
     CHECK_CLOSE(net.conv.weight.grad(), plain.conv.weight.grad(), 1e-10);
   });
 }

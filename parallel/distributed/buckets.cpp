@@ -1,0 +1,71 @@
+#include "parallel/distributed/buckets.h"
+
+#include "engine/runtime/recorder.h"
+#include "engine/tensor_impl.h"
+#include "ops/multi_tensor.h"
+
+namespace shoal::detail {
+
+Buckets::Buckets(Group& group, std::vector<Parameter> parameters, std::size_t bucket_bytes)
+    : group_(group), parameters_(std::move(parameters)) {
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    const Tensor& tensor = parameters_[i].tensor;
+    const bool fits = i > 0 && tensor.dtype() == parameters_[i - 1].tensor.dtype() &&
+                      (buckets_.back().elements + tensor.numel()) * size_of(tensor.dtype()) <= bucket_bytes;
+    Bucket& bucket = fits ? buckets_.back() : buckets_.emplace_back(Bucket{i, i});
+    ++bucket.end;
+    ++bucket.missing;
+    bucket.elements += tensor.numel();
+    bucket_of_.push_back(buckets_.size() - 1);
+  }
+}
+
+// All ranks must all-reduce in one order, so a full bucket waits for those before it. The last has nothing left to
+// overlap with, and finish() sends it without a change of thread.
+void Buckets::gradient_ready(std::size_t parameter) {
+  --buckets_[bucket_of_[parameter]].missing;
+  for (; next_ + 1 < buckets_.size() && buckets_[next_].missing == 0; ++next_)
+    buckets_[next_].sent = group_.start("backward", pack(next_));
+}
+
+void Buckets::finish() {
+  for (; next_ < buckets_.size(); ++next_) group_.run("backward", pack(next_));
+  wait().rethrow();
+}
+
+// Moves a bucket's gradients into one flat tensor, of which they become views. Gives the all-reduce of that tensor.
+std::function<Pending()> Buckets::pack(std::size_t index) {
+  Bucket& bucket = buckets_[index];
+  const Tensor flat = bucket.flat = empty({bucket.elements}, parameters_[bucket.first].tensor.dtype(), group_.device());
+  std::vector<Tensor> places, gradients;
+  std::string names;  // for a trace
+  std::int64_t offset = 0;
+  for (std::size_t i = bucket.first; i < bucket.end; ++i) {
+    const Tensor& weight = parameters_[i].tensor;
+    places.push_back(view(flat, weight.shape(), dense_strides(weight), offset));
+    gradients.push_back(weight.grad());
+    offset += weight.numel();
+    if (listening()) names.append(names.empty() ? "" : ", ").append(parameters_[i].name);
+  }
+  copy_each(places, gradients);
+  for (std::size_t i = bucket.first; i < bucket.end; ++i) parameters_[i].tensor.set_grad(places[i - bucket.first]);
+
+  return [&group = group_, flat, index, names]() -> Pending {
+    const Span span({Activity::bucket, names, group.device(), {}, byte_size(flat), std::int64_t(index)});
+    const Span inner({Activity::collective, "all_reduce", group.device(), {}, byte_size(flat)});
+    group.agree(fmt::format("all_reduce of gradient bucket {}, {} {}", index, flat.dtype(), flat.shape()));
+    return flat.numel() == 0 ? Pending() : group.communicator().all_reduce(flat, ReduceOp::sum);
+  };
+}
+
+const FirstFailure& Buckets::wait() noexcept {
+  for (Bucket& bucket : buckets_) {
+    if (!bucket.sent.valid()) continue;
+    failure_.guard([&] {
+      if (const Pending pending = bucket.sent.get()) pending();
+    });
+  }
+  return failure_;
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,270 @@
+#include "parallel/distributed/consistency.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "data/loader.h"
+#include "engine/backend.h"
+#include "engine/runtime/warn.h"
+#include "parallel/comm/group.h"
+#include "parallel/comm/wire.h"
+#include "parallel/distributed/registry.h"
+
+namespace shoal::detail {
+namespace {
+
+constexpr std::uint64_t passes_that_hash_input = 3;
+constexpr std::size_t most_input_hashes = 8;
+constexpr std::int64_t sample_length = 16;
+
+// Enough to tell two tensors apart, without sending them.
+struct Digest {
+  std::uint64_t hash = 0;
+  double sum = 0, magnitude = 0;
+
+  void add(const std::vector<double>& values) {
+    const std::string_view bytes(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double));
+    hash = hash * 31 + std::hash<std::string_view>()(bytes);
+    for (const double value : values) {
+      sum += value;
+      magnitude += std::abs(value);
+    }
+  }
+  bool matches(const Digest& other, bool exactly) const {
+    const double tolerance = 1e-4 * magnitude + 1e-6;  // what should be 0 is all rounding
+    const bool close = std::abs(sum - other.sum) <= tolerance && std::abs(magnitude - other.magnitude) <= tolerance;
+    return hash == other.hash || (!exactly && close);
+  }
+};
+
+Digest digest_of(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  // So that a large weight needs no large copy on the host, and a GPU is waited for seldom.
+  const std::int64_t slice = tensor.device().is_cuda() ? 1 << 22 : 1 << 16, piece = 1 << 16;
+  const Tensor flat = tensor.detach().flatten();
+  Digest digest;
+  for (std::int64_t first = 0; first < flat.numel(); first += slice) {
+    const Tensor on_host = flat.narrow(0, first, std::min(slice, flat.numel() - first));
+    const auto values = on_host.to_vector<double>();
+    for (auto from = values.begin(); from != values.end();) {
+      const auto to = from + std::min<std::int64_t>(piece, values.end() - from);
+      digest.add({std::exchange(from, to), to});
+    }
+  }
+  return digest;
+}
+
+// A few neighbouring elements, at a place that moves with `turn`.
+std::function<std::vector<double>()> start_sample(const Tensor& tensor, std::uint64_t turn) {
+  if (!tensor.defined() || tensor.numel() == 0 || !is_dense(tensor)) return {};
+  const std::int64_t length = std::min(sample_length, tensor.numel());
+  const auto first = static_cast<std::int64_t>(turn * 7919 % (tensor.numel() - length + 1));
+  return
+      [bytes_of = backend(tensor.device()).download_later(view(tensor, {length}, {1}, first)), dtype = tensor.dtype()] {
+        const std::string bytes = bytes_of();
+        std::vector<double> values;
+        dispatch(dtype, [&]<class T>(T) {
+          for (Unpacker fields(bytes); !fields.rest().empty();) values.push_back(static_cast<double>(fields.read<T>()));
+        });
+        return values;
+      };
+}
+
+// Constant inputs, such as ones() in a warm-up, are rightly the same everywhere.
+bool is_data(const Tensor& input) {
+  if (input.numel() == 0) return false;
+  if (input.size(0) > 1) return digest_of(input.detach()[0]).hash != digest_of(input.detach()[-1]).hash;
+  const std::vector<double> values = input.to_vector<double>();
+  return std::ranges::count(values, values[0]) != std::ssize(values);
+}
+
+}  // namespace
+
+// Sent as it lies in memory.
+struct Consistency::Fingerprint {
+  double highest_lr, lowest_lr;
+  std::int64_t steps;
+  std::uint64_t written;            // how many parameters have been
+  std::uint64_t oddly_written;      // something new has written to one, such as load_state_dict
+  std::uint64_t earlier_gradients;  // a newly wrapped parameter has a gradient
+  Digest sample;
+  BatchPlace batch;
+  std::array<std::uint64_t, most_input_hashes> inputs;
+};
+
+void Consistency::stepping(std::size_t parameter, double lr) {
+  highest_lr_ = steps_ == 0 ? lr : std::max(highest_lr_, lr);
+  lowest_lr_ = steps_ == 0 ? lr : std::min(lowest_lr_, lr);
+  steps_ = std::max(steps_, ++registry_.parameters()[parameter].steps);
+}
+
+std::uint64_t Consistency::hash_input(std::span<const Tensor> inputs) const {
+  if (passes_ >= passes_that_hash_input || is_allowed(Warning::same_data) || std::ranges::none_of(inputs, is_data))
+    return 0;
+  std::uint64_t hash = 0;
+  for (const Tensor& input : inputs) hash = hash * 31 + digest_of(input).hash;
+  return hash;
+}
+
+void Consistency::note_writes(Fingerprint& own) {
+  for (WrappedParameter& parameter : registry_.parameters()) {
+    const std::uint64_t version = impl(parameter.tensor).storage->version;
+    const std::uint64_t change = version - std::exchange(parameter.version, version);
+    parameter.steps = 0;
+    const Tensor grad = parameter.is_new ? parameter.tensor.grad() : Tensor();
+    own.earlier_gradients += grad.defined() && !is_partial(grad) ? 1 : 0;
+    own.written += change != 0 ? 1 : 0;
+    if (!parameter.is_new && (change == 0 || change == parameter.usual_change)) continue;
+    // The first pass sees the change that wrapping made, which says nothing about the optimizer's.
+    parameter.usual_change = parameter.is_new ? 0 : change;
+    own.oddly_written = 1;
+  }
+}
+
+// The tensors take turns, and parameters and buffers alternate.
+void Consistency::note_sample(Fingerprint& own) {
+  if (sample_) own.sample.add(sample_());
+  std::size_t buffers = 0;
+  for (const Wrapping* wrapping : registry_.wrappings()) buffers += buffers_differ_ ? 0 : wrapping->buffers.size();
+  const std::uint64_t turn = buffers == 0 ? passes_ : passes_ / 2;
+  Tensor chosen;
+  if (buffers != 0 && passes_ % 2 == 1) {
+    std::size_t place = turn % buffers;
+    for (const Wrapping* wrapping : registry_.wrappings()) {
+      if (place < wrapping->buffers.size()) chosen = wrapping->buffers[place].second;
+      place -= wrapping->buffers.size();  // wraps round once it is found
+    }
+  } else if (!registry_.parameters().empty()) {
+    chosen = registry_.parameters()[turn % registry_.parameters().size()].tensor;
+  }
+  sample_ = start_sample(chosen, passes_);
+}
+
+std::string Consistency::fingerprint(std::span<const std::uint64_t> input_hashes) {
+  Fingerprint own{highest_lr_, lowest_lr_, std::exchange(steps_, 0),          0, 0,
+                  0,           {},         std::exchange(latest_batch(), {}), {}};
+  std::ranges::copy(input_hashes.first(std::min(input_hashes.size(), most_input_hashes)), own.inputs.begin());
+  note_writes(own);
+  note_sample(own);
+  ++passes_;
+  return {reinterpret_cast<const char*>(&own), sizeof own};
+}
+
+void Consistency::compare(std::span<const std::string_view> fingerprints) {
+  std::vector<Fingerprint> all;
+  for (const std::string_view bytes : fingerprints) all.push_back(Unpacker(bytes).read<Fingerprint>());
+  const Fingerprint& first = all[0];
+  const auto name = [&](const Fingerprint& rank) {
+    return registry_.group().root_rank(static_cast<int>(&rank - &first));
+  };
+
+  bool doubtful = false;
+  for (const Fingerprint& other : all) {
+    const bool both_stepped = first.steps != 0 && other.steps != 0, same_highest = other.highest_lr == first.highest_lr;
+    if (both_stepped && (!same_highest || other.lowest_lr != first.lowest_lr)) {
+      warn(Warning::ranks_differ,
+           "backward: the learning rate of the last step was {} on rank {} but {} on rank {}, so their weights drift "
+           "apart. Call set_lr() alike on every rank; if it follows a loss, take that from loss().",
+           same_highest ? first.lowest_lr : first.highest_lr, name(first),
+           same_highest ? other.lowest_lr : other.highest_lr, name(other));
+    }
+    if (first.batch.is_set && other.batch.is_set && other.batch != first.batch) {
+      warn(Warning::ranks_differ,
+           "backward: rank {} has batch {} of epoch {} with seed {}, but rank {} has batch {} of epoch {} with seed "
+           "{}, so some rows are trained on twice and others never. Give every rank's DataLoader the same seed, and "
+           "call set_epoch() after begin() on one rank alone.",
+           name(first), first.batch.batch, first.batch.epoch, first.batch.seed, name(other), other.batch.batch,
+           other.batch.epoch, other.batch.seed);
+    }
+    doubtful = doubtful || other.oddly_written != 0 || other.written != first.written ||
+               !first.sample.matches(other.sample, false);
+  }
+  if (doubtful) compare_all("backward", false);
+  if (std::ranges::any_of(all, &Fingerprint::earlier_gradients)) compare_earlier_gradients();
+
+  if (const auto other = std::ranges::find_if(all, [&](auto& rank) { return rank.steps != first.steps; });
+      other != all.end()) {
+    warn(Warning::ranks_differ,
+         "backward: since the last pass, rank {} has taken {} optimizer steps and rank {} has taken {}. Step alike on "
+         "every rank.",
+         name(first), first.steps, name(*other), other->steps);
+  }
+  for (std::size_t call = 0; call < most_input_hashes; ++call) {
+    const auto same = [&](const Fingerprint& rank) { return rank.inputs[call] == first.inputs[call]; };
+    if (first.inputs[call] == 0 || !std::ranges::all_of(all, same)) continue;
+    warn(Warning::same_data,
+         "backward: all {} ranks gave DistributedDataParallel the same input, and so do the work of one. Give the "
+         "DataLoader .rank and .world_size, and draw noise after manual_seed(seed + group.rank()).",
+         all.size());
+  }
+}
+
+void Consistency::compare_all(const char* operation, bool exactly) {
+  NamedTensors parameters, buffers;
+  for (const WrappedParameter& parameter : registry_.parameters())
+    parameters.emplace_back(parameter.name, parameter.tensor);
+  const std::string parameter = first_unlike(registry_.group(), operation, parameters, exactly);
+  require(parameter.empty(),
+          "{}: the parameter {}. Load, change and optimize the weights alike on every rank, or broadcast them "
+          "afterwards. Step only after a backward() outside no_sync.",
+          operation, parameter);
+
+  for (const Wrapping* wrapping : registry_.wrappings())
+    buffers.insert(buffers.end(), wrapping->buffers.begin(), wrapping->buffers.end());
+  if (buffers.empty() || (buffers_differ_ && !exactly)) return;
+  const std::string buffer = first_unlike(registry_.group(), operation, buffers, exactly);
+  if (buffer.empty()) return;
+  buffers_differ_ = true;
+  warn(Warning::ranks_differ,
+       "{}: the buffer {}, so the ranks no longer have one model. If forward updates it from its rows, join them "
+       "first, with all_gather() or all_sum(). If it is no part of the model, leave it out of SHOAL_MODULE.",
+       operation, buffer);
+}
+
+void Consistency::compare_earlier_gradients() {
+  NamedTensors gradients;
+  for (const WrappedParameter& parameter : registry_.parameters()) {
+    const Tensor grad = parameter.tensor.grad();
+    if (parameter.is_new) gradients.emplace_back(parameter.name, is_partial(grad) ? Tensor() : grad);
+  }
+  const std::string gradient = first_unlike(registry_.group(), "backward", gradients, false);
+  require(gradient.empty(),
+          "backward: the earlier gradient of {}. It is from before the module was wrapped, so how to join the ranks' "
+          "values is unknown. Call zero_grad().",
+          gradient);
+}
+
+std::string first_unlike(Group& group, const char* operation, const NamedTensors& tensors, bool exactly) {
+  std::string own;
+  for (const auto& entry : tensors) {
+    const Digest digest = digest_of(entry.second);
+    own += pack(digest.hash, digest.sum, digest.magnitude);
+  }
+  const std::vector<std::string> notes =
+      group.exchange(operation, fmt::format("a comparison of {} tensors", tensors.size()), own);
+  std::vector<Unpacker> ranks(notes.begin(), notes.end());
+  for (const auto& entry : tensors) {
+    const auto first = ranks[0].read<Digest>();
+    for (int rank = 1; rank < group.size(); ++rank) {
+      const auto other = ranks[rank].read<Digest>();
+      if (first.matches(other, exactly)) continue;
+      return fmt::format("{} differs between rank {} and rank {} (its elements sum to {} and {})", entry.first,
+                         group.root_rank(0), group.root_rank(rank), first.sum, other.sum);
+    }
+  }
+  return {};
+}
+
+std::optional<Difference> first_difference(const std::vector<std::string>& lists) {
+  const auto other = std::ranges::find_if(lists, [&](const std::string& lines) { return lines != lists[0]; });
+  if (other == lists.end()) return {};
+  Unpacker first(lists[0]), second(*other);
+  for (std::size_t line = 0;; ++line) {
+    const std::string_view expected = first.string(), found = second.string();
+    const auto shown = [](std::string_view text) { return std::string(text.empty() ? "nothing more" : text); };
+    if (expected != found)
+      return Difference{line, static_cast<int>(other - lists.begin()), shown(expected), shown(found)};
+  }
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,62 @@
+// Checks that the ranks are one job: the same weights, the same steps, and different rows.
+//
+// Each backward pass begins with a message between the ranks. A small fingerprint rides on it, and only when that
+// gives a reason are whole tensors compared.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/tensor.h"
+
+namespace shoal::detail {
+
+class Group;
+class Registry;
+using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
+
+class Consistency {
+ public:
+  explicit Consistency(Registry& registry) : registry_(registry) {}
+
+  void stepping(std::size_t parameter, double lr);
+  // Tells a call's input from another rank's. It is 0 after the first steps, and for an input that is no data.
+  std::uint64_t hash_input(std::span<const Tensor> inputs) const;
+
+  // Once for each pass, and then compare() with those of all ranks. That is a collective.
+  std::string fingerprint(std::span<const std::uint64_t> input_hashes);
+  void compare(std::span<const std::string_view> fingerprints);
+  // A collective. An Error names the first parameter that differs, and a warning the first buffer: in any bit if
+  // `exactly`, and else by more than the rounding of unlike processors can explain.
+  void compare_all(const char* operation, bool exactly);
+
+ private:
+  struct Fingerprint;
+  void note_writes(Fingerprint& own);
+  void note_sample(Fingerprint& own);
+  void compare_earlier_gradients();
+
+  Registry& registry_;
+  std::uint64_t passes_ = 0;
+  double highest_lr_ = 0, lowest_lr_ = 0;  // since the last pass
+  int steps_ = 0;
+  std::function<std::vector<double>()> sample_;  // taken at the last pass, so that reading it waits for no GPU
+  bool buffers_differ_ = false;                  // and the user has been told
+};
+
+// A collective. Describes the first tensor that differs between ranks, or is empty. An undefined one counts as zeros.
+std::string first_unlike(Group& group, const char* operation, const NamedTensors& tensors, bool exactly);
+
+// Where a rank's list of lines, made by pack(), first differs from rank 0's.
+struct Difference {
+  std::size_t line;
+  int rank;
+  std::string expected, found;
+};
+std::optional<Difference> first_difference(const std::vector<std::string>& lists);
+
+}  // namespace shoal::detail

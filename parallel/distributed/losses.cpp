@@ -1,0 +1,225 @@
+#include "parallel/losses.h"
+
+#include <cmath>
+
+#include "engine/autograd.h"
+#include "engine/copy.h"
+#include "engine/runtime/warn.h"
+#include "ops/math.h"
+#include "ops/reduce.h"
+#include "parallel/comm/group.h"
+#include "parallel/distributed/shares.h"
+#include "parallel/replicas/call.h"
+#include "parallel/steps.h"
+
+namespace shoal::detail {
+
+namespace {
+
+// Stands for a loss that the model computes itself, with as many terms. Their counts are taken to follow the rows.
+Tensor placeholder_term(const Tensor& output, const Formula& formula, std::int64_t rows) {
+  const Terms terms(output);
+  const Tensor shard = filled({}, 0, output.dtype(), output.device()).expand({rows});
+  Tensor total;
+  for (const Tally::Term& term : terms.tally().terms) {
+    const Tensor zero = filled(output.shape(), 0, output.dtype(), output.device());
+    const bool is_sum = formula.count && formula.count->kind >= Count::Kind::sum;
+    const Count count =
+        is_sum ? *formula.count : Count{Count::Kind::items, term.of_shard ? static_cast<double>(rows) : 1};
+    mark_term(zero, term.of_shard ? as_shard(shard, 0) : zero, count);
+    total = total.defined() ? total + zero : zero;
+  }
+  return total;
+}
+
+}  // namespace
+
+ShardLoss evaluate_criterion(const Criterion& criterion, const Tensor& output, const Tensor& target) {
+  const auto& count_of = CriterionAccess::count(criterion);
+  if (!count_of) return {criterion(output, target)};
+  const Tensor given = count_of(target);
+  require(given.numel() == 1, "Criterion: the count has shape {}, but must be one number.", given.shape());
+  const Tensor count = given.detach().reshape({}).to(output.device());
+  // A user's mean over no items divides by zero. Masking the output stops that NaN on its way back.
+  return {criterion(masked_fill(output, count == 0, 0), target), count};
+}
+
+struct LossJoin::State {
+  State(const char* name, const std::optional<parallel::ProcessGroup>& of)
+      : operation(name), group(of ? GroupAccess::group(*of) : nullptr) {}
+
+  std::vector<Shares> shares_among_ranks(std::span<const Tally> own) const {
+    if (!group) return shares_of(operation, own);
+    const std::vector<std::string> notes =
+        group->exchange(operation, fmt::format("{} of {} shards", operation, own.size()), encode(own));
+    return shares_of(operation, own, group.get(), std::vector<std::string_view>(notes.begin(), notes.end()));
+  }
+
+  // The sum of the shards' weighted losses. `shares_for` gives their shares from their tallies.
+  template <class SharesFor>
+  Tensor sum_of(const std::vector<ShardLoss>& shards, Device device, const SharesFor& shares_for) const {
+    std::vector<Terms> terms;
+    std::vector<Tally> tallies;
+    for (const ShardLoss& shard : shards) tallies.push_back(terms.emplace_back(shard.loss, shard.count).tally());
+    const std::vector<Shares> shares = shares_for(tallies);
+    std::vector<Tensor> parts;
+    for (std::size_t i = 0; i < shards.size(); ++i) parts.push_back(terms[i].weighted(shares[i]));
+    if (parts.size() == 1) return parts[0].to(device);
+    for (Tensor& part : parts) part = part.unsqueeze(0);
+    Tensor whole = sum(parallel::gather(parts, device));
+    set_batch(whole, {});
+    return whole;
+  }
+
+  // The counts that the criterion gave beforehand must be the true ones, up to a factor for each term.
+  void check_plan(int micro_batch, std::span<const Tally> shards) {
+    const Tally& plan = planned[micro_batch];
+    factors.resize(plan.terms.size());
+    bool holds = true;
+    for (std::size_t k = 0; k < plan.terms.size() && holds; ++k) {
+      double count = 0;
+      for (const Tally& shard : shards) {
+        holds = holds && shard.terms.size() == plan.terms.size();
+        count += holds ? shard.terms[k].count : 0;
+      }
+      const Tally::Term& term = plan.terms[k];
+      if (term.rule != Tally::Rule::by_count || term.on_gpu || !term.of_shard) continue;
+      if (factors[k] == 0 && term.count != 0) factors[k] = count / term.count;
+      holds = holds && std::abs(count - factors[k] * term.count) <= 1e-5 * std::abs(count);
+    }
+    if (!holds) warn_of_unknown_counts();
+  }
+
+  void warn_of_unknown_counts() const {
+    warn(Warning::unknown_count,
+         "{}: a count of the loss depends on the model's output, so it is not known before the first backward pass, "
+         "and the micro-batches are weighted wrongly. Take every mean in the criterion, with counts that the targets "
+         "decide.",
+         operation);
+  }
+
+  const char* operation;
+  std::shared_ptr<Group> group;
+  std::shared_ptr<LossScope> scope = std::make_shared<LossScope>();
+  Scoped<std::shared_ptr<Scope>> inside = enter(scope);
+
+  std::vector<Tally> planned;  // by micro-batch; none if there is only one
+  std::vector<Shares> planned_shares;
+  std::vector<double> factors;
+  bool counts_unknown = false;
+  Tensor items;  // over the micro-batches so far, if their count is a tensor
+  bool several_counts = false;
+  Tensor total;
+};
+
+LossJoin::LossJoin(const char* operation, std::optional<parallel::ProcessGroup> group)
+    : state_(std::make_unique<State>(operation, group)) {}
+LossJoin::~LossJoin() = default;
+
+Tensor LossJoin::part(const std::vector<ShardLoss>& shards, std::optional<Device> device) {
+  const Device to = device.value_or(shards[0].loss.device());
+  if (shards.size() == 1 && !state_->group) return shards[0].loss.to(to);
+  return state_->sum_of(shards, to, [&](const std::vector<Tally>& own) { return state_->shares_among_ranks(own); });
+}
+
+void LossJoin::plan(int micro_batches, const std::function<ShardLoss(int)>& ask) {
+  State& state = *state_;
+  require(task_context().recording, "{}: called under NoGrad. To evaluate, use loss() or forward().", state.operation);
+  if (micro_batches == 1) return;
+  const auto asking = std::make_shared<LossScope>();
+  asking->counting = true;
+  const auto inside = enter(asking);
+  const NoGrad no_grad;
+  const Scoped stream(generator(), generator());
+  for (int i = 0; i < micro_batches; ++i) {
+    const ShardLoss asked = ask(i);
+    const Tally& tally = state.planned.emplace_back(Terms(asked.loss, asked.count).tally());
+    state.counts_unknown = state.counts_unknown || std::ranges::any_of(tally.terms, &Tally::Term::count_is_of_shard);
+  }
+  state.planned_shares = state.shares_among_ranks(state.planned);
+  if (state.counts_unknown) state.warn_of_unknown_counts();
+}
+
+Tensor LossJoin::part_of(int micro_batch, const std::vector<ShardLoss>& shards) {
+  State& state = *state_;
+  const Formula* formula = formula_of(shards[0].loss);
+  const Tensor items =
+      shards[0].count.defined() || formula == nullptr || !formula->count ? shards[0].count : formula->count->tensor;
+  if (items.defined()) state.items = state.items.defined() ? (state.items + items).detach() : items;
+  state.several_counts = !items.defined() && formula != nullptr && formula->counts_vary;
+  if (state.planned.empty()) return part(shards);
+  return state.sum_of(shards, shards[0].loss.device(), [&](const std::vector<Tally>& own) {
+    state.check_plan(micro_batch, own);
+    // A lone shard's loss has not been looked at yet, and may come from a non-linear op inside the model.
+    if (own.size() == 1) warn_of_terms(state.operation, own[0]);
+    std::vector<Shares> shares = shares_of(state.operation, own);
+    for (Shares& inner : shares) inner = state.planned_shares[micro_batch] * inner;
+    return shares;
+  });
+}
+
+Tensor LossJoin::backward(const Tensor& part) {
+  const Tensor seed = filled({}, 1, part.dtype(), part.device());
+  impl(seed).storage->is_partial = state_->group != nullptr;
+  part.backward(seed);
+  return state_->total = state_->total.defined() ? state_->total + part.detach() : part.detach();
+}
+
+void LossJoin::mark_gradient(const Tensor& grad, std::int64_t rows) const {
+  Formula loss;
+  loss.of_shard = true;
+  loss.rows = rows;
+  loss.count = state_->items.defined() ? Count{Count::Kind::items, 1, state_->items} : Count{};
+  loss.may_be_mean = true;
+  if (state_->several_counts) loss.nonlinear = "a Pipeline's loss of several terms";
+  detail::mark_gradient(grad, loss);
+}
+
+void LossJoin::make_placeholders(const std::vector<TensorArgument>& outputs, const std::vector<TensorArgument>& targets,
+                                 std::int64_t rows, int dim) const {
+  std::optional<Device> device;
+  for (const TensorArgument& each : outputs) {
+    Tensor& output = *each.tensor;
+    if (!output.defined()) continue;
+    if (!device) device = output.device();
+    const Formula* formula = formula_of(output);
+    const std::int64_t own_rows = depends_on_shard(output) ? rows_behind(output) : 0;
+    Shape shape = output.shape();
+    if (formula != nullptr &&
+        formula->nonlinear.empty()) {  // a term from inside the model, which can follow only the rows
+      state_->counts_unknown = state_->counts_unknown || formula->counts_vary;
+      output = placeholder_term(output, *formula, rows);
+      continue;
+    }
+    int along = dim >= -output.dim() && dim < output.dim() && output.size(dim) == own_rows ? dim : 0;
+    if (impl(output).batch.place == BatchMark::inner && output.dim() > 0 && output.size(along) != own_rows) {
+      const auto* found = std::ranges::find(shape, own_rows);
+      along = found == shape.end() ? 0 : static_cast<int>(found - shape.begin());
+    }
+    if (output.dim() > 0 && own_rows != 0 && output.size(along) % own_rows == 0)
+      shape.set(along, output.size(along) / own_rows * rows);
+    const BatchMark mark = impl(output).batch;
+    output = filled({}, 0, output.dtype(), output.device()).expand(shape);
+    if (mark.is_shard()) set_batch(output, {mark.place, rows});
+  }
+  for (const TensorArgument& each : targets) {
+    if (!each.tensor->defined()) continue;
+    *each.tensor = each.tensor->to(device.value_or(each.tensor->device())).detach();
+    set_batch(*each.tensor, {});  // so a count that is marked comes from the output
+  }
+}
+
+std::int64_t LossJoin::cut(const std::vector<TensorArgument>& tensors, int index, int& count, int dim) const {
+  require(count > 0, "{}: micro_batches is {}, but must be at least 1.", state_->operation, count);
+  const BatchLayout layout = layout_of(state_->operation, tensors, dim, 2);
+  if (!state_->group) count = static_cast<int>(std::clamp<std::int64_t>(layout.rows, 1, count));
+  const std::int64_t first = items_before(index, layout.rows, count),
+                     rows = items_before(index + 1, layout.rows, count) - first;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (layout.dims[i]) *tensors[i].tensor = tensors[i].tensor->narrow(*layout.dims[i], first, rows);
+    if (layout.dims[i] && !state_->group) *tensors[i].tensor = as_shard(*tensors[i].tensor, *layout.dims[i]);
+  }
+  return rows;
+}
+
+}  // namespace shoal::detail

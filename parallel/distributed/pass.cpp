@@ -1,0 +1,220 @@
+// One backward pass of DistributedDataParallel, which joins its three parts. The ranks exchange one message. With it
+// they check that they are consistent, and weigh the loss by their shares. From then on the true gradient is the plain
+// sum over the ranks, even where BatchNorm or all_gather has mixed them, and the buckets compute that sum.
+#include <algorithm>
+#include <unordered_set>
+
+#include "engine/copy.h"
+#include "engine/runtime/warn.h"
+#include "parallel/comm/wire.h"
+#include "parallel/distributed/buckets.h"
+#include "parallel/distributed/registry.h"
+#include "parallel/distributed/shares.h"
+
+namespace shoal::detail {
+namespace {
+
+template <class T>
+std::shared_ptr<T> require_wrapper(const std::weak_ptr<T>& part) {
+  std::shared_ptr<T> alive = part.lock();
+  require(alive != nullptr,
+          "backward: the DistributedDataParallel that computed this loss has been destroyed, so the gradients would "
+          "not be synchronized. Keep it until backward() returns.");
+  return alive;
+}
+
+// What the graph of a pass holds.
+struct Survey {
+  Survey(Registry& registry, std::span<Node* const> order) : in_graph(registry.parameters().size()) {
+    std::unordered_set<const Observer*> calls;
+    for (Node* node : order) {
+      if (node->kind == NodeKind::collective) ++collectives;
+      if (node->kind == NodeKind::own_statistics && !node->observer) bare_batch_norm = true;
+      if (!node->observer) continue;
+      if (node->as_leaf() != nullptr) {
+        const auto index = registry.index_of(*node);
+        require_one_group(index.has_value());
+        in_graph[*index] = true;
+        continue;
+      }
+      if (calls.insert(node->observer.get()).second) add_call(registry, *node->observer);
+      for (const Edge& edge : node->inputs) {
+        const Leaf* leaf = edge.node ? edge.node->as_leaf() : nullptr;
+        if (leaf != nullptr && leaf->is_parameter && !leaf->observer) unlisted = leaf;
+      }
+    }
+    if (calls.empty()) {
+      fail(
+          "backward: the loss uses {}, which is wrapped in DistributedDataParallel, but comes from no call of the "
+          "wrapper. Call the wrapper and not the bare module, and add a penalty on the weights to that loss.",
+          registry.parameters()[std::ranges::find(in_graph, true) - in_graph.begin()].name);
+    }
+  }
+
+  static void require_one_group(bool same) {
+    require(same,
+            "backward: the loss comes from modules wrapped for different groups or ranks. Use one group for all.");
+  }
+
+  void add_call(const Registry& registry, const Observer& observer) {
+    const auto* call = dynamic_cast<const RankObserver*>(&observer);
+    if (call == nullptr) return;
+    const parallel::DistributedOptions options = require_wrapper(call->wrapping)->options;
+    require_one_group(call->owner() == &registry);
+    require(reduction.value_or(options.reduction) == options.reduction,
+            "backward: the loss comes from wrappers with both Reduction::mean and Reduction::sum. Give all the same.");
+    reduction = options.reduction;
+    sync_batch_norm = sync_batch_norm && options.sync_batch_norm;
+    input_hashes.push_back(call->input_hash);
+  }
+
+  void warn_of_layers() const {
+    if (bare_batch_norm && sync_batch_norm) {
+      warn(Warning::bare_module,
+           "backward: the loss comes from a BatchNorm that ran outside DistributedDataParallel, and so saw this rank's "
+           "rows alone. Call the wrapper and not the bare module, or put that layer in eval().");
+    }
+    if (unlisted != nullptr) {
+      warn(Warning::unlisted_layer,
+           "backward: the wrapped module uses a parameter {} that its SHOAL_MODULE does not list, so that is neither "
+           "summed over the ranks nor saved. List its layer, or pass it to the wrapper's add_parameters().",
+           unlisted->outputs[0].shape);
+    }
+  }
+
+  std::vector<bool> in_graph;  // by parameter
+  int collectives = 0;
+  std::optional<Reduction> reduction;
+  std::vector<std::uint64_t> input_hashes;
+  bool sync_batch_norm = true, bare_batch_norm = false;
+  const Leaf* unlisted = nullptr;
+};
+
+// The loss that the roots stand for. A gradient that is passed in may itself be weighted, or know its count.
+Terms terms_of(std::span<const Root> roots) {
+  const Root& root = roots[0];
+  const Formula* known = formula_of(root.grad);
+  const bool by_gradient =
+      is_partial(root.grad) || (known != nullptr && known->of_shard && !known->apply) || !root.tensor.defined();
+  return Terms(by_gradient ? root.grad : root.tensor);
+}
+
+// sum(ddp(x)).backward() is a way to try a model out, and asks for no exact scale.
+bool is_sum_of_output(const Root& root) {
+  const std::vector<Edge>& inputs = root.edge.node->inputs;
+  return inputs.size() == 1 && inputs[0].node && inputs[0].node->observer && formula_of(root.tensor) != nullptr &&
+         formula_of(root.tensor)->count;
+}
+
+void weigh(std::span<Root> roots, const Terms& terms, const Shares& shares) {
+  if (const std::optional<Share> share = terms.single(shares)) {
+    for (Root& root : roots) root.grad = times(root.grad.detach(), *share);
+    return;
+  }
+  const Scoped recording(task_context().recording, true);
+  roots[0].tensor = terms.weighted(shares);
+  roots[0].edge = impl(roots[0].tensor).edge;
+}
+
+// Before a pass adds its part, a whole gradient from earlier passes becomes partial: rank 0 has it, and no other.
+void make_partial(const Tensor& parameter, int rank) {
+  Tensor grad = parameter.grad();
+  if (!grad.defined() || is_partial(grad)) return;
+  if (rank != 0) return parameter.set_grad({});
+  if (impl(grad).storage->bytes != byte_size(grad)) parameter.set_grad(grad = copy_of(grad));  // out of its bucket
+  impl(grad).storage->is_partial = true;
+}
+
+class RankPass final : public PassObserver {
+ public:
+  RankPass(std::shared_ptr<Registry> registry, std::span<Node* const> order, std::span<Root> roots)
+      : registry_(std::move(registry)), survey_(*registry_, order) {
+    Group& group = registry_->group();
+    std::optional<Terms> terms;
+    if (survey_.reduction == Reduction::mean) terms.emplace(terms_of(roots));
+    Tally tally = terms ? terms->tally() : Tally();
+    tally.has_plain_sum = tally.has_plain_sum && !is_sum_of_output(roots[0]);
+
+    const std::vector<std::string> notes = group.exchange(
+        "backward", description(),
+        pack(contributions(), registry_->consistency().fingerprint(survey_.input_hashes), encode({&tally, 1})));
+    std::vector<std::string_view> contributed, fingerprints, tallies;
+    for (const std::string& note : notes) {
+      Unpacker fields(note);
+      for (auto* list : {&contributed, &fingerprints, &tallies}) list->push_back(fields.string());
+    }
+
+    survey_.warn_of_layers();
+    registry_->consistency().compare(fingerprints);
+    if (terms) weigh(roots, *terms, shares_of("backward", {&tally, 1}, &group, tallies)[0]);
+    prepare_buckets(contributed);
+  }
+
+  void ran(Node& node) override {
+    if (node.kind != NodeKind::leaf && node.kind != NodeKind::collective) return;
+    const std::lock_guard lock(mutex_);
+    if (const Leaf* leaf = node.as_leaf()) {
+      if (leaf->grad.defined()) impl(leaf->grad).storage->is_partial = true;
+      if (const auto index = registry_->index_of(node); index && places_[*index]) ready_.push_back(*places_[*index]);
+    } else {
+      --survey_.collectives;
+    }
+    // All ranks must make their calls in one order, whatever their graphs: first the collective nodes, then the
+    // buckets.
+    if (survey_.collectives != 0) return;
+    for (const std::size_t place : std::exchange(ready_, {})) buckets_->gradient_ready(place);
+  }
+
+  void finish() override { buckets_->finish(); }
+
+ private:
+  std::string description() const {
+    const auto deferred = [](const WrappedParameter& parameter) { return parameter.wrapping->no_sync > 0; };
+    return fmt::format("the start of backward() for {} parameters, {} of them under no_sync{}",
+                       registry_->parameters().size(), std::ranges::count_if(registry_->parameters(), deferred),
+                       survey_.reduction == Reduction::sum ? ", with Reduction::sum" : "");
+  }
+
+  // By parameter: whether this rank has, or is about to get, a part of its gradient.
+  std::string contributions() const {
+    std::string flags;
+    for (const WrappedParameter& parameter : registry_->parameters())
+      flags.push_back(survey_.in_graph[flags.size()] || is_partial(parameter.tensor.grad()) ? 1 : 0);
+    return flags;
+  }
+
+  // A parameter that no rank has used stays out, and keeps an undefined gradient.
+  void prepare_buckets(std::span<const std::string_view> contributed) {
+    const std::span<WrappedParameter> parameters = registry_->parameters();
+    std::vector<Buckets::Parameter> summed;
+    std::size_t bucket_bytes = SIZE_MAX;
+    places_.resize(parameters.size());
+    for (std::size_t i = parameters.size(); i-- > 0;) {
+      WrappedParameter& parameter = parameters[i];
+      parameter.is_new = false;
+      if (std::ranges::none_of(contributed, [&](std::string_view flags) { return flags[i] != 0; })) continue;
+      make_partial(parameter.tensor, registry_->group().rank());
+      if (parameter.wrapping->no_sync > 0) continue;
+      if (!survey_.in_graph[i]) ready_.push_back(summed.size());
+      places_[i] = summed.size();
+      summed.push_back({parameter.name, parameter.tensor});
+      bucket_bytes = std::min(bucket_bytes, parameter.wrapping->options.bucket_bytes);
+    }
+    buckets_.emplace(registry_->group(), std::move(summed), bucket_bytes);
+  }
+
+  std::shared_ptr<Registry> registry_;
+  Survey survey_;
+  std::optional<Buckets> buckets_;
+  std::vector<std::optional<std::size_t>> places_;  // by parameter: its place in the buckets' list
+  std::vector<std::size_t> ready_;                  // places that the buckets have not been told of
+  std::mutex mutex_;  // a DataParallel inside the module runs its nodes on several threads
+};
+
+}  // namespace
+
+std::unique_ptr<PassObserver> RankObserver::begin(std::span<Node* const> order, std::span<Root> roots) {
+  return std::make_unique<RankPass>(require_wrapper(registry), order, roots);
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,185 @@
+// From all shards' counts to each one's shares.
+#include "parallel/distributed/shares.h"
+
+#include "engine/autograd.h"
+#include "engine/copy.h"
+#include "engine/runtime/warn.h"
+#include "ops/index.h"
+#include "ops/math.h"
+#include "ops/reduce.h"
+#include "parallel/bucketed/all_gather.h"
+#include "parallel/comm/group.h"
+#include "parallel/comm/wire.h"
+
+namespace shoal::detail {
+namespace {
+
+using Rule = Tally::Rule;
+using Term = Tally::Term;
+
+void decode_into(std::vector<Tally>& all, std::string_view note) {
+  for (Unpacker fields(note); !fields.rest().empty();) {
+    Tally& tally = all.emplace_back();
+    tally.nonlinear = fields.string();
+    tally.has_plain_sum = fields.read<bool>();
+    tally.terms.resize(fields.read<std::size_t>());
+    for (Term& term : tally.terms) {
+      term = {fields.read<Rule>(),   fields.read<bool>(),   fields.read<std::int64_t>(),
+              fields.read<double>(), fields.read<double>(), fields.read<bool>()};
+    }
+  }
+}
+
+// The rows of the first term that is known to come from the shard.
+std::int64_t rows_of(const Tally& tally) {
+  const auto known = std::ranges::find_if(tally.terms, &Term::of_shard);
+  return known != tally.terms.end() ? known->rows : tally.terms.front().rows;
+}
+
+bool same_terms(const Tally& a, const Tally& b) {
+  return std::ranges::equal(a.terms, b.terms, {}, &Term::rule, &Term::rule);
+}
+
+// One term over all the shards that have it.
+struct Total {
+  Rule rule;
+  double count = 0, rows = 0;
+  bool on_gpu = false;
+};
+
+Total total_of(const char* operation, const std::vector<const Tally*>& shards, std::size_t k) {
+  const Term& lead = shards[0]->terms[k];
+  Total total{lead.rule};
+  bool same_counts = true, same_rows = true;
+  for (const Tally* shard : shards) {
+    const Term& term = shard->terms[k];
+    total.count += term.count;
+    total.rows += static_cast<double>(term.rows);
+    total.on_gpu = total.on_gpu || term.on_gpu;
+    same_counts = same_counts && (term.rows == 0 || term.count == lead.count);
+    same_rows = same_rows && (term.rows == 0 || term.rows == lead.rows);
+  }
+  if (lead.rule != Rule::if_unequal && lead.rule != Rule::divided) return total;
+  total.rule = same_counts ? Rule::by_rows : Rule::by_count;
+  const bool is_whole_batch = lead.divisor == total.rows && total.rows != static_cast<double>(lead.rows);
+  if (lead.rule == Rule::divided && lead.of_shard && same_counts &&
+      (lead.divisor == 0 || !same_rows || is_whole_batch)) {
+    warn(Warning::unknown_count,
+         "{}: the loss divides a sum by {} on every shard, of which one has {} of the {} rows. That is no count of a "
+         "shard's items, so the result is not one device's. Divide by the shard's own size(0), or take mean().",
+         operation, lead.count, lead.rows, total.rows);
+  }
+  return total;
+}
+
+Share share_of(const Term& term, const Total& total, std::size_t shards) {
+  if (total.rule == Rule::unweighted || total.on_gpu) return {1};
+  const bool by_count = total.rule == Rule::by_count;
+  const double own = by_count ? term.count : static_cast<double>(term.rows), all = by_count ? total.count : total.rows;
+  return {all == 0 ? 1 / static_cast<double>(shards) : own / all};  // with no items at all, NaN as on one device
+}
+
+// The same for the terms whose counts are on GPUs, with no wait.
+void share_on_gpus(std::span<const Tally> own, const std::vector<Total>& totals, Group* group, std::size_t shards,
+                   std::vector<Shares>& shares) {
+  std::vector<std::size_t> terms;
+  for (std::size_t k = 0; k < totals.size(); ++k) {
+    if (totals[k].on_gpu) terms.push_back(k);
+  }
+  if (terms.empty()) return;
+  const NoGrad no_grad;
+  std::vector<Tensor> counts;  // a row for each shard
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    std::vector<Tensor> row;
+    for (const std::size_t k : terms) {
+      const Term term = shares[i].terms.empty() ? Term{} : own[i].terms[k];
+      row.push_back(term.on_gpu ? term.gpu_count.to(own[i].device)
+                                : filled({1, 1}, term.count, DType::float64, own[i].device));
+    }
+    counts.push_back(row.size() == 1 ? row[0] : cat(row, 1));
+  }
+  const bool one_device = std::ranges::count(own, own[0].device, &Tally::device) == std::ssize(own);
+  std::vector<Tensor> sums = one_device ? std::vector{cat(counts)} : all_gather(counts);
+  for (Tensor& all : sums) all = sum(all, 0);
+  if (group != nullptr) GroupAccess::handle(group->shared_from_this()).all_reduce(sums[0]);
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    const Tensor& all = sums[one_device ? 0 : i];
+    const Tensor parts = masked_fill(counts[i][0] / all, all == 0, 1 / static_cast<double>(shards));
+    for (std::size_t j = 0; j < terms.size() && !shares[i].terms.empty(); ++j)
+      shares[i].terms[terms[j]].tensor = view(parts, {}, {}, static_cast<std::int64_t>(j));
+  }
+}
+
+// For losses whose terms do not match: each counts as one mean over its rows.
+std::vector<Shares> by_rows_alone(std::span<const Tally> own, std::span<const Tally> all) {
+  double total = 0;
+  for (const Tally& tally : all) total += static_cast<double>(rows_of(tally));
+  std::vector<Shares> shares;
+  for (const Tally& tally : own) shares.push_back({{}, static_cast<double>(rows_of(tally)) / total});
+  return shares;
+}
+
+}  // namespace
+
+void warn_of_terms(const char* operation, const Tally& tally) {
+  if (!tally.nonlinear.empty()) {
+    warn(Warning::nonlinear_mean,
+         "{}: the loss uses {} on a mean, a sum or an extreme of one shard's rows, which is not that of the whole "
+         "batch, so the result is not one device's. Apply it to the result of loss(), or gather the rows first.",
+         operation, tally.nonlinear);
+  }
+  if (tally.has_plain_sum) {
+    warn(Warning::unknown_count,
+         "{}: the loss has a sum over the rows that nothing divides. It is weighted as a mean is, so the result is not "
+         "one device's. Divide it by the shard's rows, or return a library loss with Reduction::sum as it is. If all "
+         "terms are sums, give DistributedDataParallel {{.reduction = Reduction::sum}} and call backward() on them.",
+         operation);
+  }
+}
+
+std::string encode(std::span<const Tally> own) {
+  std::string note;
+  for (const Tally& tally : own) {
+    note += pack(tally.nonlinear, tally.has_plain_sum, tally.terms.size());
+    for (const Term& term : tally.terms)
+      note += pack(term.rule, term.of_shard, term.rows, term.count, term.divisor, term.on_gpu);
+  }
+  return note;
+}
+
+std::vector<Shares> shares_of(const char* operation, std::span<const Tally> own, Group* group,
+                              std::span<const std::string_view> notes) {
+  std::vector<Tally> decoded;
+  for (const std::string_view note : notes) decode_into(decoded, note);
+  const std::span<const Tally> all = notes.empty() ? own : decoded;
+  if (all.size() == 1) return {Shares{}};
+
+  // A shard with no rows may have any loss, such as sum(output) * 0. It then counts for nothing.
+  const Tally& lead = *std::ranges::max_element(all, {}, rows_of);
+  std::vector<const Tally*> shards{&lead};
+  for (const Tally& tally : all) {
+    if (rows_of(tally) != 0) warn_of_terms(operation, tally);
+    if (&tally != &lead && same_terms(tally, lead)) shards.push_back(&tally);
+    if (same_terms(tally, lead) || rows_of(tally) == 0) continue;
+    warn(Warning::unknown_count,
+         "{}: the loss has {} terms on one shard, and {} or other kinds on another, so their counts cannot be matched "
+         "and each is weighted by its rows. Compute the same terms everywhere, with a mask where one does not apply.",
+         operation, lead.terms.size(), tally.terms.size());
+    return by_rows_alone(own, all);
+  }
+
+  std::vector<Total> totals;
+  for (std::size_t k = 0; k < lead.terms.size(); ++k) totals.push_back(total_of(operation, shards, k));
+  std::vector<Shares> shares;
+  for (const Tally& tally : own) {
+    Shares& mine = shares.emplace_back(Shares{{}, 0});
+    if (!same_terms(tally, lead)) continue;
+    mine.rest = 1 / static_cast<double>(shards.size());
+    for (std::size_t k = 0; k < totals.size(); ++k)
+      mine.terms.push_back(share_of(tally.terms[k], totals[k], shards.size()));
+  }
+  share_on_gpus(own, totals, group, shards.size(), shares);
+  return shares;
+}
+
+}  // namespace shoal::detail

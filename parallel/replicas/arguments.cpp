@@ -1,0 +1,103 @@
+// Scatter and gather for all the tensors in a call's arguments and result.
+#include "engine/autograd/formula.h"
+#include "engine/runtime/warn.h"
+#include "parallel/replicas/call.h"
+#include "parallel/steps.h"
+
+namespace shoal::detail {
+
+BatchLayout layout_of(const char* operation, const std::vector<TensorArgument>& tensors, int dim, std::size_t targets) {
+  BatchLayout layout;
+  const TensorArgument* lead = nullptr;
+  for (const TensorArgument& argument : tensors) {
+    const Tensor& tensor = *argument.tensor;
+    std::optional<int>& along = layout.dims.emplace_back();
+    if (argument.whole || !tensor.defined()) continue;
+    const bool is_target = argument.argument == targets;
+    if (!lead && is_target) break;
+    if (!lead) lead = &argument;
+    const auto fits = [&](int d) {
+      return d >= -tensor.dim() && d < tensor.dim() && tensor.size(d) == lead->tensor->size(dim);
+    };
+    if (is_target) {
+      // A target for each sequence of [time, batch, ...] has the batch first.
+      const int input_dim = wrap_dim(operation, dim, lead->tensor->shape());
+      along = fits(input_dim) ? input_dim : 0;
+      require(fits(*along),
+              "{}: the input {} and the target {} must have the same number of rows, along the batch dimension {}. If "
+              "the target has none, pass parallel::whole(tensor).",
+              operation, lead->tensor->shape(), tensor.shape(), dim);
+    } else {
+      along = dim;
+      require(fits(dim),
+              "{}: argument {} has shape {}, which cannot be cut along dimension {} with argument {}, {}. If it has no "
+              "batch dimension, pass parallel::whole(tensor).",
+              operation, argument.argument, tensor.shape(), dim, lead->argument, lead->tensor->shape());
+    }
+  }
+  if (!lead) {
+    fail(
+        "{}: no argument is a tensor to scatter. They are found in a pair, tuple, vector or optional, but not in a "
+        "struct.",
+        operation);
+  }
+  layout.rows = lead->tensor->size(dim);
+  return layout;
+}
+
+std::vector<std::vector<Tensor>> scatter_tensors(const std::vector<TensorArgument>& tensors, std::size_t targets,
+                                                 const std::vector<Device>& devices, int dim) {
+  const BatchLayout layout = layout_of(targets == 0 ? "DataParallel" : "DataParallel::loss", tensors, dim, targets);
+  const std::vector<Device> busy(devices.begin(),
+                                 devices.begin() + std::clamp<std::int64_t>(layout.rows, 1, std::ssize(devices)));
+  std::vector<std::vector<Tensor>> shards(busy.size());
+  for (std::size_t k = 0; k < tensors.size(); ++k) {
+    const Tensor& tensor = *tensors[k].tensor;
+    const std::optional<int> along = layout.dims[k];
+    const std::vector<Tensor> parts = along              ? parallel::scatter(tensor, busy, *along)
+                                      : tensor.defined() ? copies_on(tensor, busy)
+                                                         : std::vector<Tensor>(busy.size());
+    for (std::size_t i = 0; i < parts.size(); ++i)
+      shards[i].push_back(along && busy.size() > 1 ? as_shard(parts[i], *along) : parts[i]);
+  }
+  return shards;
+}
+
+void warn_if_nonlinear(const char* operation, const Tensor& output) {
+  const Formula* formula = formula_of(output);
+  if (formula == nullptr || formula->nonlinear.empty()) return;
+  warn(Warning::nonlinear_mean,
+       "{}: the output {} of forward comes, by {}, from a mean, a sum or an extreme of one shard's rows, which is not "
+       "that of the whole batch. Compute it from the joined output instead; for a loss, use loss().",
+       operation, output.shape(), formula->nonlinear);
+}
+
+void gather_tensors(const std::vector<std::vector<TensorArgument>>& results,
+                    const std::vector<TensorArgument>& arguments, Device output_device, int dim) {
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    require(results[i].size() == results[0].size(),
+            "DataParallel: replica {} returned {} tensors, but replica 0 returned {}.", i, results[i].size(),
+            results[0].size());
+  }
+  // The joined rows may themselves be a shard, as inside DistributedDataParallel.
+  BatchMark outer;
+  for (const TensorArgument& argument : arguments) {
+    if (argument.tensor->defined() && impl(*argument.tensor).batch.place > outer.place)
+      outer = impl(*argument.tensor).batch;
+  }
+  for (std::size_t k = 0; k < results[0].size(); ++k) {
+    std::vector<Tensor> parts;
+    for (const std::vector<TensorArgument>& result : results) {
+      if (result[k].tensor->defined()) parts.push_back(*result[k].tensor);
+    }
+    require(parts.empty() || parts.size() == results.size(),
+            "DataParallel: tensor {} of the result is undefined on some replicas only.", k);
+    if (parts.empty()) continue;
+    const Tensor& joined = *results[0][k].tensor = parallel::gather(parts, output_device, dim);
+    if (parts.size() == 1) continue;
+    warn_if_nonlinear("gather", joined);
+    set_batch(joined, outer);
+  }
+}
+
+}  // namespace shoal::detail
