@@ -3,7 +3,7 @@ executable('read_csv', 'read_csv.cpp', dependencies: shoal_dep, override_options
 executable('workloads', 'workloads.cpp', dependencies: program_deps, override_options: program_options)
 executable('ops', 'ops.cpp', dependencies: program_deps, override_options: program_options)
 executable('large_ops', 'large_ops.cpp', dependencies: program_deps, override_options: program_options)
-if onednn_dep.found()
-  executable('floor', 'floor.cpp', cpp_args: core_args, dependencies: program_deps)
-endif
+executable('growth', 'growth.cpp', dependencies: [shoal_dep, fmt_dep], override_options: program_options)
+executable('peak', 'peak.cpp', include_directories: root, cpp_args: ['-ffp-contract=fast', '-Wno-psabi'], dependencies: openmp_dep,
+  override_options: ['optimization=2'])
 executable('tracing', 'tracing.cpp', dependencies: program_deps, override_options: program_options)

@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 Step = Callable[[], object]
 
@@ -29,11 +31,33 @@ def microseconds(step: Step, seconds: float, wait: Step = lambda: None) -> float
         wait()
         return (time.perf_counter() - start) / count
 
+    def agree(count: int) -> int:
+        counts = [count]
+        if dist.is_initialized():
+            dist.broadcast_object_list(counts)
+        return counts[0]
+
+    if pipe := os.environ.get("BENCH_TURNS"):
+        taken = per_step(1)
+        leads = os.environ.get("RANK", "0") == "0"
+        with open(pipe if leads else os.devnull) as turns:
+            while count := agree(max(1, int(seconds / taken)) if turns.readline() else 0):
+                if count > 1:
+                    per_step(count // 8 + 1)
+                taken = per_step(count)
+                if leads:
+                    print(f"turn {taken * 1e6:.3f}", flush=True)
+        return taken * 1e6
     per_step(2)
-    counts = [max(1, int(seconds / 7 / per_step(2)))]
-    if dist.is_initialized():
-        dist.broadcast_object_list(counts)
-    return sorted(per_step(counts[0]) for _ in range(7))[3] * 1e6
+    count = agree(max(1, int(seconds / 7 / per_step(2))))
+    return sorted(per_step(count) for _ in range(7))[3] * 1e6
+
+
+def arithmetic(step: Step) -> int:
+    """The operations in a step's products and convolutions, done the plain way."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        step()
+    return int(counter.get_total_flops())
 
 
 def conv_norm(inputs: int, outputs: int, size: int, stride: int) -> list[nn.Module]:
@@ -133,6 +157,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=1)
     parser.add_argument("--devices", default="cpu", help="one device; on a GPU, TF32 is off as it is in shoal")
+    parser.add_argument("--count", action="store_true", help="also count the arithmetic of a step")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     on_gpu = args.devices.startswith("cuda")
@@ -146,7 +171,7 @@ def main() -> None:
         torch.set_default_device(None)
     taken = microseconds(step, args.seconds, torch.cuda.synchronize if on_gpu else lambda: None)
     if os.environ.get("RANK", "0") == "0":
-        print(json.dumps({"us": taken}))
+        print(json.dumps({"us": taken} | ({"operations": arithmetic(step)} if args.count else {})))
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -65,28 +65,28 @@ Job make_job(const Settings& settings) {
 }
 
 // With --steps, runs that many and reports how far the resident memory grew after the first tenth.
-void measure(const Settings& settings, bench::Timer timer, bool print, const std::function<void()>& step) {
+void measure(const Settings& settings, bench::Timer timer, const std::function<void()>& step) {
   timer.seconds = settings.seconds;
   timer.wait = [&] {
     for (const Device device : settings.devices) synchronize(device);
   };
-  if (settings.steps > 1) timer.seconds_per_step(step, settings.steps / 10 + 1);
+  if (settings.steps >= 10) timer.seconds_per_step(step, settings.steps / 10 + 1);
   const long before = bench::resident_kib();
   const double microseconds =
       settings.steps > 0 ? 1e6 * timer.seconds_per_step(step, settings.steps) : timer.microseconds(step);
   std::size_t peak = 0;
   for (const Device device : settings.devices) peak += memory_stats(device).peak;
-  if (!print) return;
+  if (!timer.leads) return;
   fmt::print("{{\"us\": {:.2f}, \"peak_bytes\": {}, \"resident_kib\": {}, \"grew_kib\": {}}}\n", microseconds, peak,
              bench::resident_kib(), bench::resident_kib() - before);
 }
 
 void train(const Settings& settings, const Job& job, const std::function<void()>& forward_backward,
-           const bench::Timer& timer = {}, bool print = true) {
+           const bench::Timer& timer = {}) {
   std::unique_ptr<optim::Optimizer> optimizer;
   if (job.sgd) optimizer = std::make_unique<optim::SGD>(job.model.parameters(), *job.sgd);
   if (!job.sgd) optimizer = std::make_unique<optim::Adam>(job.model.parameters());
-  measure(settings, timer, print, [&] {
+  measure(settings, timer, [&] {
     optimizer->zero_grad();
     forward_backward();
     optimizer->step();
@@ -96,16 +96,16 @@ void train(const Settings& settings, const Job& job, const std::function<void()>
 void train_rank(const Settings& settings, const parallel::ProcessGroup& group) {
   Job job = make_job(settings);
   const std::int64_t rows = job.input.size(0) / group.size();
-  const Tensor x = job.input.narrow(0, 0, rows), y = job.target.narrow(0, 0, rows);
+  const Tensor x = job.input.narrow(0, group.rank() * rows, rows), y = job.target.narrow(0, group.rank() * rows, rows);
   parallel::DistributedDataParallel ddp(job.model, group);
-  bench::Timer timer;
+  bench::Timer timer{.leads = group.rank() == 0};
   timer.agree = [&](std::int64_t count) {
     const Tensor shared = tensor({count});
     group.broadcast(shared);
     return shared.item<std::int64_t>();
   };
   train(
-      settings, job, [&] { job.criterion(ddp(x), y).backward(); }, timer, group.rank() == 0);
+      settings, job, [&] { job.criterion(ddp(x), y).backward(); }, timer);
 }
 
 // Forward only. With several devices, network i is on device i modulo their number.
@@ -118,7 +118,7 @@ void run_ensemble(const Settings& settings, std::size_t count) {
     frames.push_back(rand({16 * settings.batch_scale, 84, 84, 4}, {.device = device}) * 255);
   }
   const NoGrad no_grad;
-  measure(settings, {}, true, [&] {
+  measure(settings, {}, [&] {
     if (settings.strategy == "apply") return static_cast<void>(parallel::parallel_apply(networks, frames));
     for (models::QNetwork& network : networks) network.forward(frames[0]);
   });

@@ -70,6 +70,16 @@ simulated_plugin = shared_library('shoal_cuda_simulated', kernels_as_cpp, link_w
   link_with: stand_in, dependencies: [shoal_dep, cuda_headers, fmt_dep], gnu_symbol_visibility: 'hidden',
   override_options: ['optimization=1'])
 
+# The same plug-in on libraries that only count calls, for steps at full size.
+logging_runtime = shared_library('logging_runtime', 'logging/log.cpp', include_directories: root,
+  dependencies: cuda_headers, override_options: ['optimization=0'])
+logging_plugin = shared_library('shoal_cuda_logging', objects: simulated_plugin.extract_all_objects(recursive: false),
+  link_whole: cuda_host_code, link_with: logging_runtime, dependencies: [shoal_dep, fmt_dep])
+test('budgets',
+  executable('test_cuda_budgets', 'budgets_test.cpp', dependencies: test_deps, link_with: logging_runtime, kwargs: light),
+  env: {'SHOAL_CUDA_PLUGIN': logging_plugin.full_path(), 'SHOAL_TEST_DEVICES': 'cuda:0'}, depends: logging_plugin,
+  suite: 'simulated', timeout: 600)
+
 on_stand_in = {'SHOAL_CUDA_PLUGIN': simulated_plugin.full_path()}
 simulated = {'suite': 'simulated', 'depends': simulated_plugin, 'timeout': 600}
 test('stand_in', executable('test_stand_in', 'stand_in_test.cpp', dependencies: stand_in_deps, kwargs: light),

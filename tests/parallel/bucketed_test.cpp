@@ -1,5 +1,6 @@
 // The bucketed replicate step against the plain one. On GPUs, with NCCL and without.
 #include <functional>
+#include <thread>
 #include <vector>
 
 #include "engine/runtime/recorder.h"
@@ -142,23 +143,42 @@ TEST_CASE("a pass that fails after a bucket has left keeps no memory, and the ne
   CHECK_CLOSE(model.parameters().back().grad(), ones({2}) * 2);
 }
 
-TEST_CASE("a bucket is one copy each way") {
-  const Devices devices = cpu_devices(2);
-  const DeviceGuard guard(devices[0]);
-  const nn::Sequential model(nn::Linear(2, 2), nn::Linear(2, 2));
+// The sizes of the copies that `body` makes on this thread.
+std::vector<std::size_t> copies_made(const std::function<void(const std::vector<std::size_t>& so_far)>& body) {
   struct Copies : detail::Listener {
+    std::thread::id thread = std::this_thread::get_id();
     std::vector<std::size_t> bytes;
     void begin(const detail::Event& event) override {
-      if (event.activity == detail::Activity::copy) bytes.push_back(event.bytes);
+      if (event.activity == detail::Activity::copy && std::this_thread::get_id() == thread)
+        bytes.push_back(event.bytes);
     }
     void end() override {}
   };
   const auto copies = std::make_shared<Copies>();
   detail::add_listener(copies);
-  const Tensor x = ones({1, 2}, {.device = devices[1]});
-  sum(in_buckets(model, devices)[1](x)).backward();
+  body(copies->bytes);
   detail::remove_listener(copies.get());
-  CHECK(copies->bytes == std::vector<std::size_t>{48, 48});
+  return copies->bytes;
+}
+
+TEST_CASE("a bucket is one copy each way, and on GPUs it leaves while backward goes on") {
+  if (!test::distinct(2)) return;
+  const Devices devices = test::devices(2);
+  with_and_without_nccl([&] {
+    const nn::Sequential model(nn::Linear(2, 2), nn::Linear(2, 2));
+    std::size_t when_input_is_reached = 0;
+    const auto pass = [&](const std::vector<std::size_t>& so_far) {
+      std::vector<nn::Sequential> replicas = in_buckets(model, devices, 24);
+      const Tensor x = ones({1, 2}, {.device = devices[1], .requires_grad = true});
+      x.register_hook([&](const Tensor& /*grad*/) {
+        when_input_is_reached = so_far.size();
+        return Tensor();
+      });
+      sum(replicas[1](x)).backward();
+    };
+    CHECK(copies_made(pass) == std::vector<std::size_t>(4, 24));
+    CHECK(when_input_is_reached == (devices[0].is_cuda() ? 3 : 2));
+  });
 }
 
 }  // namespace
