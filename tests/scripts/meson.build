@@ -1,4 +1,5 @@
 test('get-data', python, args: ['-B', files('get_data_test.py')], suite: 'scripts', timeout: 300)
+test('bench', python, args: ['-B', files('bench_test.py')], suite: 'scripts', timeout: 120)
 if get_option('examples')
   test('cnn', python, args: ['-B', files('cnn_test.py'), examples['cnn']], suite: 'scripts', timeout: 300)
 endif
