@@ -159,14 +159,13 @@ void Gpu::copy_directly(const Tensor& to, const Tensor& from, Gpu& source) {
   direct_.block(source.compute_);
 }
 
-// Each call here names its stream, so any GPU that is in use may be the current one.
 void Gpu::transfer(const Tensor& to, const Tensor& from) {
   Gpu& source = gpu_of(from.device());
   receives_from(source);
   const std::scoped_lock lock(mutex_, source.mutex_);
   source.connect(index_);
   connect(source.index_);
-  keep_current(index_);
+  have_current(index_);
   if (byte_size(from) > DeviceRing::bytes) return copy_directly(to, from, source);
   for_each_piece(from, [&](std::size_t first, std::size_t bytes) {
     DeviceRing::Slot& out = source.outbox_.next();

@@ -36,6 +36,10 @@ void keep_current(int device) {
   if (device != last_chosen) make_current(device);
 }
 
+void have_current(int device) {
+  if (last_chosen < 0) make_current(device);
+}
+
 void launch_on(int device, FunctionRef<cudaError_t()> launch) {
   keep_current(device);
   cudaError_t status = launch();

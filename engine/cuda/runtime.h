@@ -20,6 +20,8 @@ void make_current(int device);
 // The same with no call, if it is the last that shoal chose on this thread. The program may have chosen another since,
 // so this is only for calls that name a stream or an event, and then work all the same or fail.
 void keep_current(int device);
+// For such calls, any GPU that is in use may be the current one. So this chooses only if this thread has none yet.
+void have_current(int device);
 
 // Makes a launch on that GPU, and checks it.
 void launch_on(int device, FunctionRef<cudaError_t()> launch);

@@ -7,7 +7,6 @@
 #include "engine/autograd/graph.h"
 #include "engine/runtime/recorder.h"
 #include "ops/multi_tensor.h"
-#include "parallel/bucketed/by_collectives.h"
 
 namespace shoal::detail {
 namespace {
@@ -48,7 +47,7 @@ class SumByCopies final : public Node {
 }  // namespace
 
 std::vector<Tensor> replicate_bucket(const std::vector<Tensor>& originals, const std::vector<Device>& devices,
-                                     bool parameters) {
+                                     bool parameters, Broadcast& broadcast) {
   const Device source = originals[0].device();
   const std::optional<GpuRanks> ranks = gpu_ranks(source, devices);
   std::vector<Tensor> copies;
@@ -63,7 +62,7 @@ std::vector<Tensor> replicate_bucket(const std::vector<Tensor>& originals, const
     }
     if (!shared && (device == source || !ranks)) copy_each(std::span(copies).last(originals.size()), originals);
   }
-  if (ranks) broadcast_bucket(*ranks, originals, copies);
+  if (ranks) broadcast.add(*ranks, originals, copies);
   if (!should_record(originals)) return copies;
 
   if (ranks) {

@@ -54,6 +54,18 @@ class Packing {
   DType dtype_ = DType::float32;
 };
 
+// A dense tensor's memory as a row of 4-byte words, so that tensors of several dtypes can share a launch.
+Tensor as_words(const Tensor& dense) {
+  Tensor words = flat_view(dense);
+  if (const auto each = static_cast<std::int64_t>(size_of(dense.dtype()) / 4); each != 0) {
+    TensorImpl& self = impl(words);
+    self.shape = {self.numel *= each};
+    self.offset *= each;
+    self.dtype = DType::float32;
+  }
+  return words;
+}
+
 // The reduces that a bucket has started, and the buffers that they use.
 class InFlight {
  public:
@@ -172,26 +184,40 @@ std::optional<GpuRanks> gpu_ranks(Device source, const std::vector<Device>& devi
   return ranks;
 }
 
-void broadcast_bucket(const GpuRanks& ranks, std::span<const Tensor> originals, std::span<const Tensor> copies) {
-  Packing packing;
-  for (const Tensor& original : originals) packing.add(original);
-  if (packing.numel() == 0) return;
-  const auto copies_of = [&](std::size_t rank) {
-    return copies.subspan(ranks.replicas[rank].value_or(0) * originals.size(), originals.size());
-  };
-
-  std::vector<Tensor> buffers{packing.is_flat(originals) ? flat_view(originals[0])
-                                                         : packing.packed(originals, ranks.devices[0])};
-  for (std::size_t rank = 1; rank < ranks.devices.size(); ++rank) {
-    const std::span<const Tensor> own = copies_of(rank);
-    buffers.push_back(packing.is_flat(own) ? flat_view(own[0]) : packing.allocate(ranks.devices[rank]));
+void Broadcast::add(const GpuRanks& ranks, std::span<const Tensor> originals, std::span<const Tensor> copies) {
+  std::size_t bytes = 0;
+  for (const Tensor& original : originals) bytes += byte_size(original);
+  if (bytes == 0) return;
+  if (ranks.collectives != collectives_ || bytes_ + bytes > most_bytes_ ||
+      as_words(copies[0]).dtype() != tensors_[0][0].dtype())
+    send();
+  collectives_ = ranks.collectives;
+  bytes_ += bytes;
+  tensors_.resize(ranks.devices.size());
+  for (const Tensor& original : originals)
+    tensors_[0].push_back(as_words(with_strides(original, dense_strides(original))));
+  for (std::size_t rank = 1; rank < tensors_.size(); ++rank) {
+    for (const Tensor& copy : copies.subspan(ranks.replicas[rank].value_or(0) * originals.size(), originals.size()))
+      tensors_[rank].push_back(as_words(copy));
   }
-  ranks.collectives->broadcast(buffers);
-  for (std::size_t rank = 1; rank < ranks.devices.size(); ++rank) {
-    between_devices(ranks.devices[rank], ranks.devices[0], byte_size(buffers[rank]), [&] {
-      if (!packing.is_flat(copies_of(rank))) copy_each(copies_of(rank), packing.views_of(buffers[rank]));
+}
+
+void Broadcast::send() {
+  if (collectives_ == nullptr) return;
+  Packing packing;
+  for (const Tensor& original : tensors_[0]) packing.add(original);
+  const bool in_place = tensors_[0].size() == 1;
+  std::vector<Tensor> buffers;
+  for (const std::vector<Tensor>& own : tensors_)
+    buffers.push_back(in_place ? own[0] : packing.allocate(own[0].device()));
+  if (!in_place) copy_each(packing.views_of(buffers[0]), tensors_[0]);
+  collectives_->broadcast(buffers);
+  for (std::size_t rank = 1; rank < buffers.size(); ++rank) {
+    between_devices(buffers[rank].device(), buffers[0].device(), bytes_, [&] {
+      if (!in_place) copy_each(tensors_[rank], packing.views_of(buffers[rank]));
     });
   }
+  *this = Broadcast(most_bytes_);
 }
 
 void record_reduce(const GpuRanks& ranks, std::span<const Tensor> originals, std::span<const Tensor> copies) {

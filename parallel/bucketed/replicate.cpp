@@ -64,17 +64,19 @@ void place_replicas_in_buckets_of(std::size_t bucket_bytes, const nn::Module& mo
   }
   if (bucket_bytes == 0) bucket_bytes = usual_bucket_bytes(source, distinct);
 
+  Broadcast broadcast(std::min(2 * bucket_bytes, std::size_t{64} << 20));
   for (const Contents& bucket : fill_buckets(source, distinct, bucket_bytes)) {
     std::vector<Tensor> originals;
     originals.reserve(bucket.places.size());
     for (const std::size_t place : bucket.places) originals.push_back(*source.tensors[place].tensor);
     const bool parameters = source.tensors[bucket.places[0]].is_parameter;
-    std::vector<Tensor> placed = replicate_bucket(originals, devices, parameters);
+    std::vector<Tensor> placed = replicate_bucket(originals, devices, parameters, broadcast);
     auto next = placed.begin();
     for (const ModuleTree& replica : replicas) {
       for (const std::size_t place : bucket.places) *replica.tensors[place].tensor = std::move(*next++);
     }
   }
+  broadcast.send();
   for (const ModuleTree& replica : replicas) {
     for (const std::size_t place : tied) *replica.tensors[place].tensor = *replica.tensors[firsts[place]].tensor;
   }

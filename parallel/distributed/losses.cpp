@@ -5,8 +5,10 @@
 #include "engine/autograd.h"
 #include "engine/copy.h"
 #include "engine/runtime/warn.h"
+#include "ops/index.h"
 #include "ops/math.h"
 #include "ops/reduce.h"
+#include "parallel/bucketed/all_gather.h"
 #include "parallel/comm/group.h"
 #include "parallel/distributed/shares.h"
 #include "parallel/replicas/call.h"
@@ -62,11 +64,17 @@ struct LossJoin::State {
     std::vector<Tally> tallies;
     for (const ShardLoss& shard : shards) tallies.push_back(terms.emplace_back(shard.loss, shard.count).tally());
     const std::vector<Shares> shares = shares_for(tallies);
-    std::vector<Tensor> parts;
-    for (std::size_t i = 0; i < shards.size(); ++i) parts.push_back(terms[i].weighted(shares[i]));
-    if (parts.size() == 1) return parts[0].to(device);
-    for (Tensor& part : parts) part = part.unsqueeze(0);
-    Tensor whole = sum(parallel::gather(parts, device));
+    if (shards.size() == 1) return terms[0].weighted(shares[0]).to(device);
+    // If each loss is one mean with its share on a GPU, all are weighted at once, in as many launches as one takes.
+    std::vector<Tensor> parts, factors;
+    for (std::size_t i = 0; i < shards.size(); ++i) {
+      const std::optional<Share> share = terms[i].single(shares[i]);
+      if (share && share->number == 1 && share->tensor.defined()) factors.push_back(share->tensor.unsqueeze(0));
+    }
+    const bool at_once = factors.size() == shards.size();
+    for (std::size_t i = 0; i < shards.size(); ++i)
+      parts.push_back((at_once ? shards[i].loss : terms[i].weighted(shares[i])).unsqueeze(0));
+    Tensor whole = sum(times(gather_rows(parts, device), {1, at_once ? cat(factors) : Tensor()}));
     set_batch(whole, {});
     return whole;
   }

@@ -98,15 +98,12 @@ void share_on_gpus(std::span<const Tally> own, const std::vector<Total>& totals,
     }
     counts.push_back(row.size() == 1 ? row[0] : cat(row, 1));
   }
-  const bool one_device = std::ranges::count(own, own[0].device, &Tally::device) == std::ssize(own);
-  std::vector<Tensor> sums = one_device ? std::vector{cat(counts)} : all_gather(counts);
-  for (Tensor& all : sums) all = sum(all, 0);
-  if (group != nullptr) GroupAccess::handle(group->shared_from_this()).all_reduce(sums[0]);
+  const Tensor table = gather_rows(counts, own[0].device), all = sum(table, 0);
+  if (group != nullptr) GroupAccess::handle(group->shared_from_this()).all_reduce(all);
+  const Tensor parts = as_contiguous(masked_fill(table / all, all == 0, 1 / static_cast<double>(shards)));
   for (std::size_t i = 0; i < own.size(); ++i) {
-    const Tensor& all = sums[one_device ? 0 : i];
-    const Tensor parts = masked_fill(counts[i][0] / all, all == 0, 1 / static_cast<double>(shards));
     for (std::size_t j = 0; j < terms.size() && !shares[i].terms.empty(); ++j)
-      shares[i].terms[terms[j]].tensor = view(parts, {}, {}, static_cast<std::int64_t>(j));
+      shares[i].terms[terms[j]].tensor = view(parts, {}, {}, static_cast<std::int64_t>(i * terms.size() + j));
   }
 }
 

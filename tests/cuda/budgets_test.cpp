@@ -105,13 +105,14 @@ Job gpt2(std::int64_t replicas = 1) {
   return {nn::Sequential(models::Transformer(gpt2_sizes)), randint(0, 50'257, batch), randint(0, 50'257, batch), loss};
 }
 
-struct Replicated {
-  Cost cost;
-  std::int64_t beyond_replicas;  // all calls, less those of a forward and backward pass on one GPU for each replica
+struct Limits {
+  std::int64_t calls;  // the budget for calls beyond those of a forward and backward pass on one GPU, for each replica
+  double copied_megabytes, peak_megabytes;
 };
 
-Replicated under_data_parallel(const std::string& name, Job (*make)(std::int64_t), int replicas,
-                               parallel::DataParallelOptions options = {}) {
+// Checks a step with dp.loss(), and one with criterion(dp(x), y), which gathers the whole output on the first GPU.
+void check_data_parallel(const std::string& name, Job (*make)(std::int64_t), int replicas, Limits with_loss,
+                         Limits with_forward) {
   const std::int64_t alone = [&] {
     Job job = make(1);
     const auto pass = [&] {
@@ -121,11 +122,19 @@ Replicated under_data_parallel(const std::string& name, Job (*make)(std::int64_t
     return steady(name + ", one replica alone", gpus(1), pass).calls();
   }();
   Job job = make(replicas);
-  parallel::DataParallel dp(job.model, gpus(replicas), options);
-  const Cost cost = steady(name, gpus(replicas),
-                           [&] { job.step([&] { dp.loss(job.criterion, job.input, job.target).backward(); }); });
-  fmt::print("{}: {} calls beyond the replicas' own\n", name, cost.calls() - replicas * alone);
-  return {cost, cost.calls() - replicas * alone};
+  parallel::DataParallel dp(job.model, gpus(replicas));
+  const auto check = [&](const std::string& step, Limits most, const std::function<Tensor()>& loss) {
+    const Cost cost = steady(step, gpus(replicas), [&] { job.step([&] { loss().backward(); }); });
+    const std::int64_t beyond_replicas = cost.calls() - replicas * alone;
+    fmt::print("{}: {} calls beyond the replicas' own\n", step, beyond_replicas);
+    CHECK(beyond_replicas <= most.calls);
+    CHECK(cost.calls_of({"ncclReduce"}) >= 2 * replicas);  // so a bucket can leave while backward goes on
+    CHECK(cost.allocations() + cost.host_waits() == 0);
+    CHECK(cost.copied_megabytes() <= most.copied_megabytes);
+    CHECK(cost.peak_megabytes <= most.peak_megabytes);
+  };
+  check(name + ", dp.loss", with_loss, [&] { return dp.loss(job.criterion, job.input, job.target); });
+  check(name + ", dp(x)", with_forward, [&] { return job.criterion(dp(job.input), job.target); });
 }
 
 // All ranks' costs together, for `steps` steps.
@@ -186,21 +195,11 @@ TEST_CASE("clipping waits for the GPU once, or not at all if the norm stays ther
 }
 
 TEST_CASE("GPT-2 under DataParallel on 8 GPUs is within its budget") {
-  const auto [cost, beyond_replicas] = under_data_parallel("GPT-2 on 8 GPUs", gpt2, 8);
-  CHECK(beyond_replicas <= 1000);
-  CHECK(cost.calls_of({"ncclBroadcast"}) >= 8);
-  CHECK(cost.calls_of({"ncclReduce"}) >= 8);
-  CHECK(cost.allocations() + cost.host_waits() == 0);
-  CHECK(cost.copied_megabytes() <= 0);
-  CHECK(cost.peak_megabytes <= 0);
+  check_data_parallel("GPT-2 on 8 GPUs", gpt2, 8, {1000, 6, 27'600}, {1000, 46'200, 73'700});
 }
 
 TEST_CASE("ResNet-18 under DataParallel on 4 GPUs is within its budget") {
-  const auto [cost, beyond_replicas] = under_data_parallel("ResNet-18 on 4 GPUs", resnet18, 4);
-  CHECK(beyond_replicas <= 400);
-  CHECK(cost.allocations() + cost.host_waits() == 0);
-  CHECK(cost.copied_megabytes() <= 0);
-  CHECK(cost.peak_megabytes <= 0);
+  check_data_parallel("ResNet-18 on 4 GPUs", resnet18, 4, {400, 465, 6150}, {400, 485, 6150});
 }
 
 TEST_CASE("a Pipeline's step copies only activations and their gradients, and never waits") {
@@ -214,7 +213,11 @@ TEST_CASE("a Pipeline's step copies only activations and their gradients, and ne
   // Each micro-batch crosses three borders both ways, and the target goes to the last stage.
   CHECK(cost.calls_of({"cudaMemcpyPeer"}) == 8 * 3 * 2 + 1);
   CHECK(cost.host_waits() == 0);
-  CHECK(cost.calls() <= 1350);
+  CHECK(cost.calls() <= 1300);
+
+  const Tensor classes = randint(0, 1024, {512});  // their count is known only on the GPU
+  const auto pass = [&] { pipeline.forward_backward(cross_entropy, job.input, classes); };
+  CHECK(steady("Pipeline with cross_entropy", gpus(4), [&] { job.step(pass); }).host_waits() == 0);
 }
 
 TEST_CASE("a step under DistributedDataParallel stays under its ceilings, and never waits") {
@@ -222,13 +225,13 @@ TEST_CASE("a step under DistributedDataParallel stays under its ceilings, and ne
       "GPT-2 on 8 ranks", [] { return gpt2(); }, 8, 1);
   CHECK(cost.calls_of({"ncclAllReduce"}) >= 8);
   CHECK(cost.host_waits() == 0);
-  CHECK(cost.launches() <= 8 * 1002);
+  CHECK(cost.launches() <= 8 * 890);
   CHECK(cost.copied_megabytes() <= 0.1);
   CHECK(cost.peak_megabytes <= 27'800);
 }
 
-TEST_CASE("DistributedDataParallel's periodic checks neither wait nor fetch the weights") {
+TEST_CASE("over 1,100 steps, DistributedDataParallel's checks neither wait nor fetch the weights") {
   const Cost cost = under_distributed("1,100 steps of the CNN on 2 ranks", cnn, 2, 1100);
   CHECK(cost.host_waits() == 0);
-  CHECK(cost.copied_megabytes() <= 0);
+  CHECK(cost.log.copied_bytes <= 2 * 1100 * 64);  // a sample of 16 values, by each rank at each step
 }

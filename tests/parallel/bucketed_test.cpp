@@ -20,8 +20,8 @@ struct Awkward : nn::Module {
   nn::BatchNorm2d norm{3};
   nn::Linear first{3, 3}, tied{3, 3}, frozen{3, 3}, unused{3, 2}, wide{3, 3}, sometimes{3, 3};
   nn::Parameter nothing = zeros({0});
-  Tensor mask = rand({3, 1, 1}), counts = arange(3);
-  SHOAL_MODULE(conv, norm, first, tied, frozen, unused, wide, sometimes, nothing, mask, counts)
+  Tensor mask = rand({3, 1, 1}), counts = arange(6).reshape({3, 2}).transpose(0, 1)[1], kept = tensor({1, 0, 1}) == 1;
+  SHOAL_MODULE(conv, norm, first, tied, frozen, unused, wide, sometimes, nothing, mask, counts, kept)
 
   Awkward() {
     conv.weight = nn::Parameter(randn({3, 2, 2, 2}).permute({0, 3, 1, 2}));  // channels last
@@ -32,7 +32,7 @@ struct Awkward : nn::Module {
 
   // Backward needs the mask, a buffer, after BatchNorm has written its own. Only the last replica uses `sometimes`.
   Tensor forward(const Tensor& x, bool last) {
-    const Tensor rows = norm(conv(x) * mask).permute({0, 2, 3, 1}).flatten(0, 2) + counts;
+    const Tensor rows = norm(conv(x) * mask).permute({0, 2, 3, 1}).flatten(0, 2) + counts * kept;
     const Tensor y = wide(tied(tanh(frozen(first(rows)))).to(DType::float64)).to(DType::float32);
     return sum(sin(last ? sometimes(y) : y)) + sum(nothing);
   }
@@ -161,7 +161,7 @@ std::vector<std::size_t> copies_made(const std::function<void(const std::vector<
   return copies->bytes;
 }
 
-TEST_CASE("a bucket is one copy each way, and on GPUs it leaves while backward goes on") {
+TEST_CASE("a bucket is at most one copy each way, and on GPUs it leaves while backward goes on") {
   if (!test::distinct(2)) return;
   const Devices devices = test::devices(2);
   with_and_without_nccl([&] {
@@ -176,8 +176,11 @@ TEST_CASE("a bucket is one copy each way, and on GPUs it leaves while backward g
       });
       sum(replicas[1](x)).backward();
     };
-    CHECK(copies_made(pass) == std::vector<std::size_t>(4, 24));
-    CHECK(when_input_is_reached == (devices[0].is_cuda() ? 3 : 2));
+    using Sizes = std::vector<std::size_t>;
+    const bool by_nccl = detail::gpu_collectives(devices) != nullptr;  // which broadcasts small buckets together
+    const Sizes sizes = copies_made(pass);
+    CHECK(sizes == (by_nccl ? Sizes{48, 24, 24} : Sizes{24, 24, 24, 24}));
+    CHECK(sizes.size() - when_input_is_reached == (devices[0].is_cuda() ? 1 : 2));
   });
 }
 

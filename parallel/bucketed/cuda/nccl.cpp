@@ -43,7 +43,7 @@ class NcclCollectives final : public GpuCollectives {
 
   std::function<void()> reduce(std::span<const Tensor> buffers) override {
     const std::lock_guard lock(mutex_);
-    keep_current(source().index());
+    have_current(source().index());
     for (Rank& rank : ranks_) rank.order(rank.gpu->stream(), rank.stream);
     as_group("ncclReduce", buffers, buffers, [](const Rank& rank, const Call& call) {
       return ncclReduce(call.from, call.to, call.count, call.type, ncclSum, 0, rank.comm.get(), rank.stream.get());
@@ -106,7 +106,7 @@ class NcclCollectives final : public GpuCollectives {
                 FunctionRef<ncclResult_t(const Rank&, const Call&)> call) const {
     const auto count = static_cast<std::size_t>(from[0].numel());
     const ncclDataType_t type = nccl_name(from[0].dtype());
-    keep_current(source().index());
+    have_current(source().index());
     const std::lock_guard alone(memory_calls());
     check_nccl(ncclGroupStart(), "ncclGroupStart");
     ncclResult_t result = ncclSuccess;
@@ -120,7 +120,7 @@ class NcclCollectives final : public GpuCollectives {
   void join(std::uint64_t number) {
     const std::lock_guard lock(mutex_);
     if (number <= joined_) return;
-    keep_current(source().index());
+    have_current(source().index());
     for (Rank& rank : ranks_) rank.order(rank.stream, rank.gpu->stream());
     joined_ = reduces_;
   }
