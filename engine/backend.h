@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "engine/tensor.h"
@@ -29,9 +30,9 @@ class Backend {
   // Between a dense tensor on this device and as many bytes on the host, which are the caller's again on return.
   virtual void upload(const Tensor& to, const void* from) = 0;
   virtual void download(void* to, const Tensor& from) = 0;
-  // Starts a download of a dense tensor. The result gives the bytes, and waits for this copy alone. A device that runs
-  // ahead of the host overrides this, which downloads at once.
-  virtual std::function<std::string()> download_later(const Tensor& from);
+  // Starts a download of a dense tensor. The result never waits, and gives the bytes once they have arrived. A device
+  // that runs ahead of the host overrides this, which downloads at once.
+  virtual std::function<std::optional<std::string>()> download_later(const Tensor& from);
   // Between dense tensors with the same layout and dtype, on two devices of this kind. `to` is on this one.
   virtual void transfer(const Tensor& to, const Tensor& from) = 0;
 

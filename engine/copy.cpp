@@ -25,7 +25,7 @@ void transfer(const Tensor& to, const Tensor& from) {
 
 }  // namespace
 
-std::function<std::string()> Backend::download_later(const Tensor& from) {
+std::function<std::optional<std::string>()> Backend::download_later(const Tensor& from) {
   std::string bytes(byte_size(from), '\0');
   if (!bytes.empty()) download(bytes.data(), from);
   return [bytes = std::move(bytes)] { return bytes; };

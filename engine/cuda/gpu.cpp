@@ -112,7 +112,7 @@ void Gpu::download(void* to, const Tensor& from) {
   throw_deferred();
 }
 
-std::function<std::string()> Gpu::download_later(const Tensor& from) {
+std::function<std::optional<std::string>()> Gpu::download_later(const Tensor& from) {
   const std::size_t bytes = byte_size(from);
   keep_current(index_);
   const auto give_back = [this](PinnedPool::Buffer* buffer) {
@@ -121,9 +121,9 @@ std::function<std::string()> Gpu::download_later(const Tensor& from) {
   const std::shared_ptr<PinnedPool::Buffer> buffer(new PinnedPool::Buffer(pinned_.take(bytes)), give_back);
   if (bytes != 0) compute_.copy(buffer->memory, data(from), bytes, cudaMemcpyDeviceToHost);
   buffer->last_use.record(compute_);
-  return [this, buffer, bytes] {
+  return [this, buffer, bytes]() -> std::optional<std::string> {
     keep_current(index_);
-    if (!buffer->last_use.reached()) buffer->last_use.synchronize();
+    if (!buffer->last_use.reached()) return {};
     throw_deferred();
     return std::string(static_cast<const char*>(buffer->memory), bytes);
   };

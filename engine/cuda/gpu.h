@@ -40,7 +40,7 @@ class Gpu final : public Backend {
   void synchronize() override;
   void upload(const Tensor& to, const void* from) override;
   void download(void* to, const Tensor& from) override;
-  std::function<std::string()> download_later(const Tensor& from) override;
+  std::function<std::optional<std::string>()> download_later(const Tensor& from) override;
   void transfer(const Tensor& to, const Tensor& from) override;
   std::function<Clock::time_point()> timestamp() override;
   // In kernels.cu.

@@ -55,19 +55,20 @@ Digest digest_of(const Tensor& tensor) {
 }
 
 // A few neighbouring elements, at a place that moves with `turn`.
-std::function<std::vector<double>()> start_sample(const Tensor& tensor, std::uint64_t turn) {
+std::function<std::optional<std::vector<double>>()> start_sample(const Tensor& tensor, std::uint64_t turn) {
   if (!tensor.defined() || tensor.numel() == 0 || !is_dense(tensor)) return {};
   const std::int64_t length = std::min(sample_length, tensor.numel());
   const auto first = static_cast<std::int64_t>(turn * 7919 % (tensor.numel() - length + 1));
-  return
-      [bytes_of = backend(tensor.device()).download_later(view(tensor, {length}, {1}, first)), dtype = tensor.dtype()] {
-        const std::string bytes = bytes_of();
-        std::vector<double> values;
-        dispatch(dtype, [&]<class T>(T) {
-          for (Unpacker fields(bytes); !fields.rest().empty();) values.push_back(static_cast<double>(fields.read<T>()));
-        });
-        return values;
-      };
+  const auto download = backend(tensor.device()).download_later(view(tensor, {length}, {1}, first));
+  return [download, dtype = tensor.dtype()]() -> std::optional<std::vector<double>> {
+    const std::optional<std::string> bytes = download();
+    if (!bytes) return {};
+    std::vector<double> values;
+    dispatch(dtype, [&]<class T>(T) {
+      for (Unpacker fields(*bytes); !fields.rest().empty();) values.push_back(static_cast<double>(fields.read<T>()));
+    });
+    return values;
+  };
 }
 
 // Constant inputs, such as ones() in a warm-up, are rightly the same everywhere.
@@ -90,6 +91,7 @@ struct Consistency::Fingerprint {
   Digest sample;
   BatchPlace batch;
   std::array<std::uint64_t, most_input_hashes> inputs;
+  std::uint64_t sample_is_late = 0;
 };
 
 void Consistency::stepping(std::size_t parameter, double lr) {
@@ -122,13 +124,12 @@ void Consistency::note_writes(Fingerprint& own) {
 }
 
 // The tensors take turns, and parameters and buffers alternate.
-void Consistency::note_sample(Fingerprint& own) {
-  if (sample_) own.sample.add(sample_());
+void Consistency::take_sample() {
   std::size_t buffers = 0;
   for (const Wrapping* wrapping : registry_.wrappings()) buffers += buffers_differ_ ? 0 : wrapping->buffers.size();
-  const std::uint64_t turn = buffers == 0 ? passes_ : passes_ / 2;
+  const std::uint64_t turn = buffers == 0 ? samples_ : samples_ / 2;
   Tensor chosen;
-  if (buffers != 0 && passes_ % 2 == 1) {
+  if (buffers != 0 && samples_ % 2 == 1) {
     std::size_t place = turn % buffers;
     for (const Wrapping* wrapping : registry_.wrappings()) {
       if (place < wrapping->buffers.size()) chosen = wrapping->buffers[place].second;
@@ -137,7 +138,7 @@ void Consistency::note_sample(Fingerprint& own) {
   } else if (!registry_.parameters().empty()) {
     chosen = registry_.parameters()[turn % registry_.parameters().size()].tensor;
   }
-  sample_ = start_sample(chosen, passes_);
+  sample_ = start_sample(chosen, samples_++);
 }
 
 std::string Consistency::fingerprint(std::span<const std::uint64_t> input_hashes) {
@@ -145,7 +146,11 @@ std::string Consistency::fingerprint(std::span<const std::uint64_t> input_hashes
                   0,           {},         std::exchange(latest_batch(), {}), {}};
   std::ranges::copy(input_hashes.first(std::min(input_hashes.size(), most_input_hashes)), own.inputs.begin());
   note_writes(own);
-  note_sample(own);
+  if (sample_) {
+    const std::optional<std::vector<double>> values = sample_();
+    if (values) own.sample.add(*values);
+    own.sample_is_late = values ? 0 : 1;
+  }
   ++passes_;
   return {reinterpret_cast<const char*>(&own), sizeof own};
 }
@@ -157,6 +162,10 @@ void Consistency::compare(std::span<const std::string_view> fingerprints) {
   const auto name = [&](const Fingerprint& rank) {
     return registry_.group().root_rank(static_cast<int>(&rank - &first));
   };
+
+  // No GPU is waited for: the samples are compared at the first pass at which every rank has its own.
+  const bool sampled = std::ranges::none_of(all, &Fingerprint::sample_is_late);
+  if (sampled) take_sample();
 
   bool doubtful = false;
   for (const Fingerprint& other : all) {
@@ -177,7 +186,7 @@ void Consistency::compare(std::span<const std::string_view> fingerprints) {
            other.batch.epoch, other.batch.seed);
     }
     doubtful = doubtful || other.oddly_written != 0 || other.written != first.written ||
-               !first.sample.matches(other.sample, false);
+               (sampled && !first.sample.matches(other.sample, false));
   }
   if (doubtful) compare_all("backward", false);
   if (std::ranges::any_of(all, &Fingerprint::earlier_gradients)) compare_earlier_gradients();

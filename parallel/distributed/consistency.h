@@ -37,15 +37,16 @@ class Consistency {
  private:
   struct Fingerprint;
   void note_writes(Fingerprint& own);
-  void note_sample(Fingerprint& own);
+  void take_sample();
   void compare_earlier_gradients();
 
   Registry& registry_;
   std::uint64_t passes_ = 0;
   double highest_lr_ = 0, lowest_lr_ = 0;  // since the last pass
   int steps_ = 0;
-  std::function<std::vector<double>()> sample_;  // taken at the last pass, so that reading it waits for no GPU
-  bool buffers_differ_ = false;                  // and the user has been told
+  std::uint64_t samples_ = 0;
+  std::function<std::optional<std::vector<double>>()> sample_;  // gives nothing while it is on its way from a GPU
+  bool buffers_differ_ = false;                                 // and the user has been told
 };
 
 // A collective. Describes the first tensor that differs between ranks, or is empty. An undefined one counts as zeros.

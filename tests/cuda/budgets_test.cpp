@@ -233,5 +233,5 @@ TEST_CASE("a step under DistributedDataParallel stays under its ceilings, and ne
 TEST_CASE("over 1,100 steps, DistributedDataParallel's checks neither wait nor fetch the weights") {
   const Cost cost = under_distributed("1,100 steps of the CNN on 2 ranks", cnn, 2, 1100);
   CHECK(cost.host_waits() == 0);
-  CHECK(cost.log.copied_bytes <= 2 * 1100 * 64);  // a sample of 16 values, by each rank at each step
+  CHECK(cost.log.copied_bytes <= 2 * 1100 * 64);  // a sample of 16 values, by each rank at most at each step
 }

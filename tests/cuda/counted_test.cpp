@@ -101,14 +101,16 @@ TEST_CASE("a copy's source goes on while the destination is busy, and so does a 
   }
 }
 
-TEST_CASE("a download for later waits for nothing, and then for no work after it") {
+TEST_CASE("a download for later never waits, and needs no work after it to be done") {
   detail::Backend& gpu = detail::backend("cuda:1");
   Tensor x = tensor({97, 98}, {.dtype = DType::uint8, .device = "cuda:1"});
   const std::int64_t waits = stand_in::counts().host_waits;
   const auto first = gpu.download_later(x);
   x += 2;
   const auto second = gpu.download_later(x);
+  CHECK_FALSE(second().has_value());
   CHECK(stand_in::counts().host_waits == waits);
+  synchronize("cuda:1");
   CHECK(second() == "cd");
   const test::Configured stalled(
       {.patience = std::chrono::seconds(1), .stalled = detail::gpu_of("cuda:1").stream().get()});

@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <cstring>
 #include <mutex>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -63,6 +64,13 @@ Success destroy(const char* function, T* descriptor) {
   return count(function);
 }
 
+// The GPUs are behind the host: an event is not reached when it is first asked about, unless it has been waited for.
+bool set_pending(cudaEvent_t event, bool pending) {
+  static auto& events = *new std::set<cudaEvent_t>;
+  const std::lock_guard lock(mutex);
+  return pending ? !events.insert(event).second : events.erase(event) != 0;  // whether it was
+}
+
 // No offers, so the caller takes its fallback, which needs no workspace.
 Success search(const char* function, int* found) { return give(function, found, 0); }
 
@@ -110,9 +118,18 @@ cudaError_t cudaStreamSynchronize(cudaStream_t) { return count(__func__); }
 cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return count(__func__); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return make(__func__, event); }
 cudaError_t cudaEventDestroy(cudaEvent_t) { return count(__func__); }
-cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return count(__func__); }
-cudaError_t cudaEventQuery(cudaEvent_t) { return count(__func__); }
-cudaError_t cudaEventSynchronize(cudaEvent_t) { return count(__func__); }
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
+  set_pending(event, true);
+  return count(__func__);
+}
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  count(__func__);
+  return set_pending(event, false) ? cudaErrorNotReady : cudaSuccess;
+}
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  set_pending(event, false);
+  return count(__func__);
+}
 cudaError_t cudaEventElapsedTime(float* elapsed, cudaEvent_t, cudaEvent_t) { return give(__func__, elapsed, 1.0F); }
 
 using Blas = cublasHandle_t;
