@@ -13,7 +13,7 @@
 namespace shoal::detail {
 namespace {
 
-constexpr std::uint64_t passes_that_hash_input = 3;
+constexpr std::uint64_t passes_that_hash_input = 2;  // few, since it waits for a GPU
 constexpr std::size_t most_input_hashes = 8;
 constexpr std::int64_t sample_length = 16;
 
