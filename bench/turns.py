@@ -45,9 +45,9 @@ class Program:
 
     def end_turn(self) -> float:
         for line in self.process.stdout or ():
-            if line.startswith("turn "):
+            if "turn" in line.split():  # a launcher puts the rank before it
                 self.process.send_signal(signal.SIGSTOP)  # or its idle threads would spin into the next one's turn
-                return float(line.split()[1])
+                return float(line.split()[-1])
         raise Failed(" ".join(self.command))
 
     def finish(self) -> dict[str, float]:
