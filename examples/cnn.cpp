@@ -2,7 +2,11 @@
 // DistributedDataParallel.
 #include "examples/models/cnn.h"
 
+#include <unistd.h>
+
 #include <filesystem>
+#include <fstream>
+#include <optional>
 
 #include "examples/example.h"
 #include "examples/progress.h"
@@ -42,9 +46,48 @@ data::Batch read_set(const std::filesystem::path& folder, const std::string& set
 
 Tensor pixels(const Tensor& bytes) { return (bytes.to(current_device()) / 255 - 0.286) / 0.353; }
 
-// `parallel` is either wrapper of `model`. Under DataParallel there is one rank.
+// Better now than after an epoch of work.
+void require_writable(const std::filesystem::path& file) {
+  const std::filesystem::path trial = fmt::format("{}.trial{}", file.string(), getpid());
+  if (is_directory(file) || !std::ofstream(trial) || !remove(trial)) {
+    throw Error(fmt::format("--save: cannot write {}. Name a file in a folder that you can write to.", file.string()));
+  }
+}
+
+// How far training has come: whole epochs, and batches of the next one.
+struct Position {
+  std::int64_t epochs = 0, batches = 0;
+};
+
+void save_checkpoint(const Settings& settings, const models::Cnn& model, const optim::Adam& optimizer, Position done) {
+  StateDict state{{"epochs", tensor({done.epochs})}};
+  if (done.batches > 0) state["images"] = tensor({done.batches * settings.batch_size});
+  state.merge(add_prefix("model.", model.state_dict()));
+  state.merge(add_prefix("optimizer.", optimizer.state_dict()));
+  save(state, settings.save);
+}
+
+Position load_checkpoint(const Settings& settings, models::Cnn& model, optim::Adam& optimizer) {
+  const StateDict state = load(settings.resume);
+  if (!state.contains("epochs")) throw Error(settings.resume.string() + " was not written by this program's --save.");
+  model.load_state_dict(under_prefix("model.", state));
+  optimizer.load_state_dict(under_prefix("optimizer.", state));
+  const std::int64_t images = state.contains("images") ? state.at("images").item<std::int64_t>() : 0;
+  if (images % settings.batch_size != 0) {
+    throw Error(fmt::format(
+        "{} was saved {} images into an epoch, which is inside a batch of {}. Use the --batch-size of that run.",
+        settings.resume.string(), images, settings.batch_size));
+  }
+  return {state.at("epochs").item<std::int64_t>(), images / settings.batch_size};
+}
+
+// `parallel` is either wrapper of `model`. Under DataParallel there is no group.
 template <class Parallel>
-void train(const Settings& settings, models::Cnn& model, Parallel& parallel, int rank, int ranks) {
+void train(const Settings& settings, models::Cnn& model, Parallel& parallel,
+           const std::optional<parallel::ProcessGroup>& group = {}) {
+  const int rank = group ? group->rank() : 0, ranks = group ? group->size() : 1;
+  const bool saves = rank == 0 && !settings.save.empty();
+  if (saves) require_writable(settings.save);
   const auto [images, labels] = read_set(settings.data, "train");
   const data::Batch test = read_set(settings.data, "t10k");
   data::DataLoader loader(
@@ -52,33 +95,41 @@ void train(const Settings& settings, models::Cnn& model, Parallel& parallel, int
       {.batch_size = settings.batch_size, .shuffle = true, .seed = settings.seed, .rank = rank, .world_size = ranks});
   optim::Adam optimizer(model.parameters());
 
-  std::int64_t first_epoch = 0;
+  Position done;
   if (!settings.resume.empty()) {
-    const StateDict state = load(settings.resume);
-    if (!state.contains("epochs")) throw Error(settings.resume.string() + " was not written by this program's --save.");
-    model.load_state_dict(under_prefix("model.", state));
-    optimizer.load_state_dict(under_prefix("optimizer.", state));
-    first_epoch = state.at("epochs").item<std::int64_t>();
-    loader.set_epoch(first_epoch);
-    if (rank == 0) fmt::print("resuming after epoch {} of {}\n", first_epoch, settings.epochs);
+    done = load_checkpoint(settings, model, optimizer);
+    loader.set_epoch(done.epochs, done.batches);
+    if (rank == 0) {
+      fmt::print("resuming after epoch {} of {}{}\n", done.epochs, settings.epochs,
+                 done.batches > 0 ? fmt::format(" and {} batches", done.batches) : "");
+    }
   }
 
-  for (std::int64_t epoch = first_epoch; epoch < settings.epochs; ++epoch) {
-    example::Progress progress(fmt::format("epoch {}/{}", epoch + 1, settings.epochs), loader.size());
-    optimizer.set_lr(epoch < 7 ? 1e-3 : 2e-4);
+  std::optional<parallel::Interruption> interruption;  // with nowhere to save, a signal may as well end the run
+  if (!settings.save.empty()) interruption.emplace(group);
+  while (done.epochs < settings.epochs) {
+    example::Progress progress(fmt::format("epoch {}/{}", done.epochs + 1, settings.epochs),
+                               loader.size() - done.batches);
+    optimizer.set_lr(done.epochs < 7 ? 1e-3 : 2e-4);
     for (const auto [input, target] : loader) {
+      if (interruption && interruption->requested()) {
+        if (!saves) return;
+        save_checkpoint(settings, model, optimizer, done);
+        fmt::print("\ninterrupted after {} batches of epoch {}, and saved. Go on with --resume {}\n", done.batches,
+                   done.epochs + 1, settings.save.string());
+        return;
+      }
       optimizer.zero_grad();
       const Tensor loss = parallel.loss(cross_entropy, pixels(input), target);
       loss.backward();
       optimizer.step();
+      ++done.batches;
       if (rank == 0) progress.step(loss, input.size(0) * ranks);
     }
-    if (rank != 0 || settings.save.empty()) continue;
-    StateDict state{{"epochs", tensor({epoch + 1})}};
-    state.merge(add_prefix("model.", model.state_dict()));
-    state.merge(add_prefix("optimizer.", optimizer.state_dict()));
-    save(state, settings.save);
+    done = {.epochs = done.epochs + 1};
+    if (saves) save_checkpoint(settings, model, optimizer, done);
   }
+  interruption.reset();
 
   if (rank != 0) return;
   const NoGrad no_grad;
@@ -99,7 +150,7 @@ void train_rank(const Settings& settings, const parallel::ProcessGroup& group) {
   models::Cnn model;
   parallel::DistributedDataParallel ddp(model, group);
   if (group.rank() == 0) fmt::print("DistributedDataParallel on {} ranks\n", group.size());
-  train(settings, model, ddp, group.rank(), group.size());
+  train(settings, model, ddp, group);
   print_peak(group.device());
 }
 
@@ -118,7 +169,7 @@ int main(int argc, char** argv) {
   app.add_option("--seed", settings.seed, "For the first weights and the order of the data");
   app.add_option("--strategy", settings.strategy, "dp, or ddp, which is the default under a launcher")
       ->check(CLI::IsMember({"dp", "ddp"}));
-  app.add_option("--save", settings.save, "Write a checkpoint here after each epoch");
+  app.add_option("--save", settings.save, "Write a checkpoint here after each epoch, and on Ctrl-C or SIGTERM");
   app.add_option("--resume", settings.resume, "Go on from this checkpoint, up to --epochs in all");
 
   return example::run(app, argc, argv, [&] {
@@ -138,7 +189,7 @@ int main(int argc, char** argv) {
     models::Cnn model;
     parallel::DataParallel dp(model, devices);
     fmt::print("DataParallel on {}\n", example::names_of(devices));
-    train(settings, model, dp, 0, 1);
+    train(settings, model, dp);
     for (const Device device : devices) print_peak(device);
   });
 }

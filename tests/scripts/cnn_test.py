@@ -1,18 +1,21 @@
 """examples/cnn as a user runs it, on a small data set made here: each class is one bright line."""
 
+import json
 import random
 import re
+import signal
 import struct
 import subprocess
 import sys
 import tempfile
+import time
 import unittest
 from pathlib import Path
 
 CNN = sys.argv.pop(1)
 
 
-def write_set(folder, name, count):
+def write_set(folder: Path, name: str, count: int) -> None:
     draw = random.Random(count)
     labels = bytes(draw.randrange(10) for _ in range(count))
     lines = (
@@ -24,15 +27,39 @@ def write_set(folder, name, count):
     (folder / f"{name}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 0x801, count) + labels)
 
 
+def keys_of(checkpoint: Path) -> set[str]:
+    content = checkpoint.read_bytes()
+    return set(json.loads(content[8 : 8 + struct.unpack("<Q", content[:8])[0]])) - {"__metadata__"}
+
+
+def catches(pid: int, number: int) -> bool:
+    mask = re.findall(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[0]
+    return bool(int(mask, 16) >> (number - 1) & 1)
+
+
 class Cnn(unittest.TestCase):
     def setUp(self):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
         write_set(self.folder, "train", 400)
         write_set(self.folder, "t10k", 40)
 
-    def run_cnn(self, *flags, devices="2"):
-        command = [CNN, "--data", self.folder, "--batch-size", "16", "--devices", devices, *flags]
-        return subprocess.run(command, capture_output=True, text=True, check=False)
+    def command(self, *flags: object, devices: str = "2") -> list[str]:
+        return [str(word) for word in (CNN, "--data", self.folder, "--batch-size", "16", "--devices", devices, *flags)]
+
+    def run_cnn(self, *flags: object, devices: str = "2") -> subprocess.CompletedProcess[str]:
+        return subprocess.run(self.command(*flags, devices=devices), capture_output=True, text=True, check=False)
+
+    def interrupt(self, number: int, delay: float, *flags: object) -> tuple[int, int]:
+        """Signals an endless run `delay` seconds into its training. Gives the batches and the epoch that it reports."""
+        with subprocess.Popen(self.command("--epochs", 1000, *flags), stdout=subprocess.PIPE, text=True) as run:
+            while run.poll() is None and not catches(run.pid, number):
+                time.sleep(0.01)
+            time.sleep(delay)
+            run.send_signal(number)
+            output = run.communicate()[0]
+        self.assertEqual(run.returncode, 0, output)
+        batches, epoch = re.findall(r"interrupted after (\d+) batches of epoch (\d+), and saved", output)[0]
+        return int(batches), int(epoch)
 
     def test_it_learns_with_the_losses_of_one_device(self):
         runs = [self.run_cnn(devices="1"), self.run_cnn(devices="3"), self.run_cnn("--strategy", "ddp")]
@@ -49,6 +76,28 @@ class Cnn(unittest.TestCase):
         self.assertNotEqual(parts.read_bytes(), whole.read_bytes())
         self.run_cnn("--epochs", "2", "--resume", parts, "--save", parts)
         self.assertEqual(parts.read_bytes(), whole.read_bytes())
+
+    def test_a_run_that_is_interrupted_in_mid_epoch_resumes_exactly(self):
+        whole, parts = self.folder / "whole", self.folder / "parts"
+        for number, strategy in ((signal.SIGINT, "dp"), (signal.SIGTERM, "ddp")):
+            flags = ["--strategy", strategy, "--save", parts]
+            batches, epoch = self.interrupt(number, 0.1, *flags)
+            while batches == 0:
+                batches, epoch = self.interrupt(number, 0.2, *flags, "--resume", parts)
+            self.assertIn(f"and {batches} batches", self.run_cnn(*flags, "--epochs", epoch, "--resume", parts).stdout)
+            self.run_cnn("--strategy", strategy, "--epochs", epoch, "--save", whole)
+            self.assertEqual(parts.read_bytes(), whole.read_bytes())
+
+    def test_a_checkpoint_after_an_epoch_has_the_keys_of_the_first_release(self):
+        self.run_cnn("--save", self.folder / "saved")
+        others = {key for key in keys_of(self.folder / "saved") if not key.startswith(("model.", "optimizer."))}
+        self.assertEqual(others, {"epochs"})
+
+    def test_a_place_that_cannot_be_saved_to_fails_before_training(self):
+        for place in (self.folder / "absent" / "x", self.folder):
+            run = self.run_cnn("--save", place)
+            self.assert_error(run, f"--save: cannot write {place}")
+            self.assertNotIn("loss", run.stdout)
 
     def assert_error(self, run, words):
         self.assertEqual(run.returncode, 1)

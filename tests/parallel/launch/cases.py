@@ -2,10 +2,14 @@
 """The launcher, and what goes wrong between real processes:  cases.py SHOAL_RUN RANK_PROGRAM [TEST...]"""
 
 import os
+import random
 import re
+import shutil
 import signal
 import socket
 import sys
+import tempfile
+import time
 import unittest
 from pathlib import Path
 
@@ -90,6 +94,31 @@ class Meeting(Case):
     def test_ranks_started_by_hand_meet_in_any_order(self) -> None:
         for rank in self.by_hand([2, 1, 0], 3, "sum"):
             self.ends(rank, 0, "^sum 6")
+
+    @unittest.skipUnless(shutil.which("mpiexec.mpich"), "MPICH is not installed")
+    def test_two_jobs_of_mpich_run_at_once_also_behind_a_script(self) -> None:
+        commands = {3: [RANK, "sum"], 2: ["sh", "-c", '"$0" sum; true', RANK]}
+        for size, job in [(n, self.start("mpiexec.mpich", "-n", n, *command)) for n, command in commands.items()]:
+            self.ends(job, 0, f"sum {size * (size + 1) // 2} ")
+
+    def test_forty_ranks_meet(self) -> None:
+        job = self.launch("-n", 40, RANK, "sum")
+        self.ends(job, 0)
+        self.assertEqual(job.output.count("sum 820 "), 40)
+
+    def test_a_long_wait_says_who_is_missing(self) -> None:
+        without_2, without_0 = self.by_hand([0, 1], 3, "sum"), self.by_hand([1], 2, "sum")
+        in_a_call = self.launch("-n", 3, RANK, "idle")
+        for rank in without_2:
+            rank.expect("waited 10 s .* for rank 2 of 3")
+        without_0[0].expect("waited 10 s .* for rank 0 of 2")
+        in_a_call.expect("barrier has waited 10 s for rank 1")
+
+    def test_a_process_that_comes_late_with_a_rank_that_is_taken(self) -> None:
+        port = free_port()
+        for rank in self.by_hand([0, 1], 2, "idle", MASTER_PORT=port):
+            rank.expect("ready")
+        self.ends(self.by_hand([1], 2, "sum", MASTER_PORT=port)[0], 1, "claim to be rank 1")
 
     def test_a_process_can_join_two_groups(self) -> None:
         for rank in self.by_hand([0, 1], 2, "twice"):
@@ -178,8 +207,83 @@ class Failures(Case):
         self.ends(job, 1, *self.others_say("timed out after 3 s: no answer from rank 1"), "rank 1 failed first")
         self.assertTrue(all_end(list(pids.values())))
 
+    def test_a_rank_of_a_subgroup_is_named_by_its_number_in_the_job(self) -> None:
+        for number, status, words in ((signal.SIGKILL, 137, "rank 3 is lost"), (signal.SIGSTOP, 1, "from rank 3")):
+            job = self.launch("-n", 4, RANK, "halves", 3000)
+            os.kill(job.ready(4)[3], number)
+            self.ends(job, status, f"among the job's ranks 1, 3: .*{words}", *self.others_say(words), "rank 3 failed")
+
+    def test_spawn_reports_a_time_out_while_a_thread_is_blocked_for_good(self) -> None:
+        self.start(RANK, "blocked_thread", 1000).expect("waiting for rank 1 .* timed out after 1 s: rank 1 did not")
+
+
+class Interruptions(Case):
+    def test_a_job_that_is_suspended_past_its_time_out_goes_on(self) -> None:
+        job = self.launch("-n", 3, RANK, "until_asked", 3000)
+        pids = job.ready(3)
+        # The others are waiting for rank 1 when they stop, and still are when they go on.
+        for number, order, pause in ((signal.SIGSTOP, (1, 0, 2), 3.5), (signal.SIGCONT, (0, 2, 1), 0)):
+            for rank in order:
+                os.kill(pids[rank], number)
+                time.sleep(0.1)
+            time.sleep(pause)
+        os.kill(pids[2], signal.SIGTERM)
+        self.ends(job, 0)
+
+    def test_a_second_ctrl_c_ends_a_program_that_does_not_stop(self) -> None:
+        program = self.start(RANK, "stubborn")
+        program.expect("ready")
+        for number in (signal.SIGINT, signal.SIGTERM):
+            program.child.send_signal(number)
+            program.expect("asked")
+            time.sleep(0.6)
+        program.child.send_signal(signal.SIGINT)
+        self.ends(program, -signal.SIGINT)
+
+    def resumable(self, kind: str, checkpoint: Path, steps: int) -> Process:
+        launcher = [SHOAL_RUN, "-n", 4] if kind == "processes" else []
+        return self.start(*launcher, RANK, kind, checkpoint, steps)
+
+    def stopped_at(self, job: Process) -> int:
+        found = re.findall(r"stopped at (\d+) before the noise (\S+)", job.output)
+        self.assertEqual(len({noise for _, noise in found}), 4, job.output)
+        self.assertEqual(len({step for step, _ in found}), 1, job.output)
+        return int(found[0][0])
+
+    def test_a_job_that_is_stopped_twenty_times_ends_where_an_unbroken_one_does(self) -> None:
+        folder, chance = Path(self.enterContext(tempfile.TemporaryDirectory())), random.Random(0)
+        for kind in ("processes", "threads"):
+            broken, unbroken, step, stops = folder / kind, folder / f"unbroken {kind}", 0, 0
+            while stops < 20:  # of those that come after some work
+                job = self.resumable(kind, broken, -1)
+                if chance.random() < 0.2:  # while the ranks start and meet
+                    time.sleep(chance.uniform(0, 0.05))
+                    job.child.terminate()
+                    job.wait()
+                    continue
+                ranks = [int(job.expect(r"ready (\d+)")[1]) for _ in range(4)]
+                time.sleep(chance.uniform(0, 0.05))
+                target = chance.choice([job.child.pid, chance.choice(ranks)])
+                os.kill(target, signal.SIGTERM)
+                self.ends(job, 0 if target in ranks else 143)
+                before, step = step, self.stopped_at(job)
+                stops += step > before
+            for checkpoint in (broken, unbroken):
+                job = self.resumable(kind, checkpoint, step + 5)
+                self.ends(job, 0)
+                self.assertEqual(self.stopped_at(job), step + 5)
+            self.assertEqual(broken.read_bytes(), unbroken.read_bytes())
+
 
 class OneSimulatedGpu(Case):
+    def test_ranks_that_are_each_shown_one_gpu_take_it(self) -> None:
+        slurm = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 1, "MASTER_PORT": free_port()}
+        for rank in [self.start(RANK, "device", SLURM_PROCID=r, SLURM_LOCALID=r, **slurm) for r in range(2)]:
+            self.ends(rank, 0, "on cuda:0")
+        self.ends(
+            self.launch("-n", 2, "sh", "-c", 'CUDA_VISIBLE_DEVICES=$RANK "$0" device', RANK), 0, r"\[1\] on cuda:0"
+        )
+
     def test_a_rank_takes_the_gpu_and_makes_it_current(self) -> None:
         self.ends(self.launch("-n", 1, RANK, "device"), 0, "on cuda:0 and cuda:0")
 

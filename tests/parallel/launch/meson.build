@@ -8,7 +8,7 @@ if gloo_dep.found()
     test('groups of ' + ranks + ' processes', shoal_run, args: ['-n', ranks, test_programs['groups']],
       suite: ['cpu', 'processes'], timeout: 600)
   endforeach
-  foreach cases : ['Launcher', 'Meeting', 'Failures']
+  foreach cases : ['Launcher', 'Meeting', 'Failures', 'Interruptions']
     test(cases.to_lower(), python, args: ['-B', launch_cases, cases], suite: ['cpu', 'processes'], timeout: 600)
   endforeach
 else

@@ -1,8 +1,10 @@
 // The program that the tests of real processes start as a rank:  rank SCENARIO [TIME-OUT IN MILLISECONDS]
+// or, for a job that can be stopped and resumed:  rank threads|processes CHECKPOINT STEPS
 // A rank that catches an Error prints it and exits with 1.
 #include <unistd.h>
 
 #include <cstdlib>
+#include <filesystem>
 #include <iostream>
 #include <string>
 
@@ -32,11 +34,60 @@ void train(const ProcessGroup& group, const std::function<Next(int step)>& each_
   }
 }
 
+// Draws noise outside the wrapper and masks inside it, and goes on from the checkpoint if there is one.
+void train_resumably(const ProcessGroup& group, const std::string& checkpoint, std::int64_t steps) {
+  const parallel::Interruption interruption(group);
+  manual_seed(0);
+  data::DataLoader loader(randn({70, 8}), randn({70, 1}),
+                          {.batch_size = 10, .shuffle = true, .rank = group.rank(), .world_size = group.size()});
+  nn::Sequential model(nn::Linear(8, 16), nn::BatchNorm1d(16), nn::Dropout(0.2), nn::Linear(16, 1));
+  parallel::DistributedDataParallel ddp(model, group);
+  optim::Adam optimizer(model.parameters());
+  manual_seed(1 + group.rank());
+  std::int64_t step = 0;
+  if (std::filesystem::exists(checkpoint)) {
+    const StateDict state = load(checkpoint);
+    model.load_state_dict(under_prefix("model.", state));
+    optimizer.load_state_dict(under_prefix("optimizer.", state));
+    set_rng_state(state.at("generators")[group.rank()]);
+    step = state.at("step").item<std::int64_t>();
+    loader.set_epoch(step / loader.size(), step % loader.size());
+  }
+  std::cout << "ready " + std::to_string(getpid()) + "\n" << std::flush;
+  for (bool stop = false; !stop;) {
+    for (const auto [input, target] : loader) {
+      stop = step == steps || interruption.requested();
+      if (stop) break;
+      optimizer.zero_grad();
+      ddp.loss(mse_loss, input + randn(input.shape()) * 0.1, target).backward();
+      optimizer.step();
+      ++step;
+    }
+  }
+  StateDict state{{"step", tensor({step})}, {"generators", group.all_gather(get_rng_state().unsqueeze(0))}};
+  state.merge(add_prefix("model.", model.state_dict()));
+  state.merge(add_prefix("optimizer.", optimizer.state_dict()));
+  if (group.rank() == 0) save(state, checkpoint);
+  std::cout << "stopped at " + std::to_string(step) + " before the noise " + std::to_string(rand({}).item()) + "\n";
+}
+
 void run(const std::string& scenario, std::chrono::milliseconds timeout) {
   if (scenario == "device") {
     const ProcessGroup group = parallel::init_process_group();
     std::cout << "on " << group.device() << " and " << zeros({1}).device() << '\n';
     return;
+  }
+  if (scenario == "blocked_thread") {
+    const auto body = [](const ProcessGroup& group) {
+      group.rank() == 1 ? static_cast<void>(pause()) : group.barrier();
+    };
+    parallel::spawn(cpu_devices(3), body, {.timeout = timeout});
+    return;
+  }
+  if (scenario == "stubborn") {
+    const parallel::Interruption interruption;
+    std::cout << "ready" << std::endl;
+    for (;;) std::cout << (pause(), interruption.requested() ? "asked" : "woken") << std::endl;
   }
   const ProcessGroup group = parallel::init_process_group({.device = "cpu", .timeout = timeout});
   const bool odd_one = group.rank() == 1;
@@ -53,6 +104,16 @@ void run(const std::string& scenario, std::chrono::milliseconds timeout) {
     announce();
     if (odd_one) pause();
     group.barrier();
+  } else if (scenario == "halves") {
+    const ProcessGroup half = group.split(group.rank() % 2);
+    announce();
+    for (const Tensor values = zeros({1 << 16});;) half.all_reduce(values);
+  } else if (scenario == "until_asked") {
+    const parallel::Interruption interruption(group);
+    train(group, [&](int step) {
+      if (step == 2) announce();
+      return interruption.requested() ? Next::stop : Next::go_on;
+    });
   } else {
     train(group, [&](int step) {
       if (step == 2) announce();
@@ -69,6 +130,14 @@ void run(const std::string& scenario, std::chrono::milliseconds timeout) {
 int main(int argc, char** argv) {
   const std::vector<std::string> arguments(argv + 1, argv + argc);
   try {
+    if (arguments.size() == 3) {
+      const auto body = [&](const ProcessGroup& group) {
+        train_resumably(group, arguments[1], std::stoll(arguments[2]));
+      };
+      arguments[0] == "threads" ? parallel::spawn(cpu_devices(4), body)
+                                : body(parallel::init_process_group({.device = "cpu"}));
+      return 0;
+    }
     run(arguments.at(0), std::chrono::milliseconds(arguments.size() > 1 ? std::stoi(arguments[1]) : 600000));
     return 0;
   } catch (const OwnFault&) {

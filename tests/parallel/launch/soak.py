@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """The long checks of many processes. Each runs only if its option is given.
 
-soak.py build --kills 100 --launches 200 --torchrun --mpirun --namespaces
+soak.py build --kills 100 --launches 200 --torchrun --mpirun --mpiexec --srun --namespaces
 """
 
 import argparse
@@ -19,7 +19,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from jobs import Process, tcp_sockets
+from jobs import Process, free_port, tcp_sockets
 
 REPORT_SECONDS = 5  # within which a dead rank must be named
 CNN_SECONDS = 600
@@ -77,6 +77,30 @@ def launches(build: Build, count: int) -> None:
             require(not still_open, f"launch {trial} left port {port} open", job)
             require(not os.listdir(folder), f"launch {trial} left {os.listdir(folder)}", job)
     print(f"{count} launches of four ranks: all succeeded, and left no process, port or file")
+
+
+def restarts(build: Build, torchrun: str) -> None:
+    """Two agents as two nodes. A rank of the second fails before it joins, so only that agent counts a restart."""
+    with tempfile.TemporaryDirectory() as folder:
+        meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"]
+        agent = [torchrun, "--nnodes", 2, "--nproc-per-node", 2, "--max-restarts", 3, *meeting, "--no-python"]
+        fail_once = f'[ $LOCAL_RANK = 1 ] && mkdir "{folder}/failed" 2>/dev/null && sleep 1 && exit 1; '
+        report = 'echo "restarts $TORCHELASTIC_RESTART_COUNT"; exec "$0" sum'
+        jobs = [Process([*agent, "sh", "-c", script, build.rank]) for script in (report, fail_once + report)]
+        for job in jobs:
+            require(job.wait(CNN_SECONDS) == 0 and job.output.count("sum 10 ") == 2, "the restarted job failed", job)
+        require("restarts 1" in jobs[1].output, "no rank was restarted", jobs[1])
+    print("two torchrun agents: the ranks met after a restart")
+
+
+def srun_shell(build: Build, srun: str) -> None:
+    """What is typed into the shell of `srun --pty` runs alone, unless it is another srun."""
+    typed = f"{build.rank} sum\n{srun} --overlap -n 2 sh -c '{build.rank} sum; true'\nexit\n"
+    terminal = ["script", "-qec", f"{srun} -n 2 --pty bash --norc", "/dev/null"]
+    output = subprocess.run(terminal, input=typed, capture_output=True, text=True, timeout=60, check=False).stdout
+    if re.findall(r"sum (\d+) ", output) != ["1", "3", "3"]:
+        sys.exit(f"FAILED: the shell of srun --pty\n{output}")
+    print("srun --pty: a group of one in the shell, and of two under an srun started from it")
 
 
 class Cnn:
@@ -163,11 +187,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="for the kills")
     parser.add_argument("--launches", type=int, default=0, help="launches in a row of four ranks")
     parser.add_argument("--cnn", action="store_true", help="the CNN as threads and under shoal-run")
-    parser.add_argument("--torchrun", nargs="?", const="torchrun", metavar="PATH", help="the CNN under torchrun")
+    parser.add_argument("--torchrun", nargs="?", const="torchrun", metavar="PATH", help="the CNN, and a restart")
     parser.add_argument("--mpirun", nargs="?", const="mpirun", metavar="PATH", help="the CNN under Open MPI")
+    parser.add_argument("--mpiexec", nargs="?", const="mpiexec.mpich", metavar="PATH", help="the CNN under MPICH")
+    parser.add_argument("--srun", nargs="?", const="srun", metavar="PATH", help="the CNN and a shell under Slurm")
     parser.add_argument("--namespaces", action="store_true", help="the CNN on two hosts, and a cut link (needs root)")
     args = parser.parse_args()
-    with_cnn = args.cnn or args.torchrun or args.mpirun or args.namespaces
+    with_cnn = args.cnn or args.torchrun or args.mpirun or args.mpiexec or args.srun or args.namespaces
     if not (args.kills > 0 or args.launches > 0 or with_cnn):
         parser.error("choose at least one check")
     build = Build(args.build)
@@ -181,8 +207,14 @@ def main() -> None:
     if args.torchrun:
         one_host = ["--standalone", "--local-addr", "127.0.0.1"]
         launchers["torchrun"] = [args.torchrun, *one_host, "--nproc-per-node", 3, "--no-python"]
+        restarts(build, args.torchrun)
     if args.mpirun:
         launchers["mpirun"] = [args.mpirun, "--allow-run-as-root", "--oversubscribe", "-n", 3]
+    if args.mpiexec:
+        launchers["mpiexec"] = [args.mpiexec, "-n", 3]
+    if args.srun:
+        launchers["srun"] = [args.srun, "-n", 3]
+        srun_shell(build, args.srun)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # there may be fewer GPUs than ranks
     with tempfile.TemporaryDirectory() as folder:
         cnn = Cnn(build, Path(folder))
