@@ -79,6 +79,13 @@ Group::Group(std::shared_ptr<Control> control, std::vector<Device> devices, Conn
   });
 }
 
+std::shared_ptr<Group> Group::make(std::shared_ptr<Control> control, std::vector<Device> devices, Connect connect,
+                                   std::shared_ptr<Group> root) {
+  return {new Group(std::move(control), std::move(devices), std::move(connect), std::move(root)), [](Group* group) {
+            if (group->fork_generation_ == fork_generation()) delete group;
+          }};
+}
+
 // The exception may be caught where the root is still in use, so a subgroup fails only those who wait in it.
 Group::~Group() {
   const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
@@ -104,7 +111,7 @@ std::shared_ptr<Group> Group::split(int color, int key) {
   std::vector<Device> devices;
   devices.reserve(control->size());
   for (int rank = 0; rank < control->size(); ++rank) devices.push_back(whole.devices_[control->root_rank(rank)]);
-  auto group = std::make_shared<Group>(std::move(control), std::move(devices), connect_, whole.shared_from_this());
+  auto group = make(std::move(control), std::move(devices), connect_, whole.shared_from_this());
   const std::lock_guard lock(whole.subgroups_mutex_);
   std::erase_if(whole.subgroups_, [](const auto& subgroup) { return subgroup.expired(); });
   whole.subgroups_.push_back(group);
@@ -135,6 +142,13 @@ void Group::stop() {
   communicator_.reset();
 }
 
+// A group of one works in a forked child too, unless it needs its thread.
+void Group::require_own_process(const char* operation) const {
+  require(fork_generation_ == fork_generation() || (size() == 1 && !thread_.joinable()),
+          "{}: this process was forked from rank {}, and is no member of its group. Make the call before fork().",
+          operation, root_rank(rank()));
+}
+
 std::string Group::title(const char* operation) const {
   if (!root_) return operation;
   return fmt::format("{} among the job's {}", operation, name_ranks(control_->root_ranks()));
@@ -161,6 +175,7 @@ Pending Group::execute(const char* operation, FunctionRef<Pending()> body, bool 
 }
 
 void Group::run(const char* operation, FunctionRef<Pending()> body) {
+  require_own_process(operation);
   const std::lock_guard caller(caller_mutex_);
   if (thread_.joinable()) {
     std::unique_lock lock(queue_mutex_);
@@ -170,6 +185,7 @@ void Group::run(const char* operation, FunctionRef<Pending()> body) {
 }
 
 std::future<Pending> Group::start(const char* operation, std::function<Pending()> body) {
+  require_own_process(operation);
   const std::lock_guard caller(caller_mutex_);
   std::packaged_task<Pending()> task(
       [this, operation, body = std::move(body)] { return execute(operation, body, true); });

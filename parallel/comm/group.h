@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "engine/function_ref.h"
+#include "engine/runtime/lifetime.h"
 #include "parallel/comm/communicator.h"
 
 namespace shoal::detail {
@@ -26,6 +27,9 @@ class Group : public std::enable_shared_from_this<Group> {
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group();
+  // The child of a fork() never destroys such a group, since that would end its parent's membership.
+  static std::shared_ptr<Group> make(std::shared_ptr<Control> control, std::vector<Device> devices, Connect connect,
+                                     std::shared_ptr<Group> root = nullptr);
 
   int rank() const { return control_->rank(); }
   int size() const { return control_->size(); }
@@ -61,6 +65,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
  private:
   Pending execute(const char* operation, FunctionRef<Pending()> body, bool in_background);
+  void require_own_process(const char* operation) const;
   std::string title(const char* operation) const;
   [[noreturn]] void out_of_step(const std::string& own, const Message& other);
   void stop();
@@ -73,6 +78,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::unique_ptr<Communicator> communicator_;
   std::uint64_t calls_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
+  unsigned fork_generation_ = fork_generation();
 
   std::mutex subgroups_mutex_;
   std::vector<std::weak_ptr<Group>> subgroups_;  // of a root, at any depth

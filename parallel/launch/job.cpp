@@ -26,6 +26,8 @@ using namespace std::chrono_literals;
 constexpr auto time_to_fail = 3000ms;
 // After a signal from outside, the ranks get this long to save their work.
 constexpr auto time_to_save = 30000ms;
+// A signal that follows within this time is a copy of the first: timeout(1), for one, sends two.
+constexpr auto time_of_copies = 500ms;
 
 struct Rank {
   int number;
@@ -128,7 +130,10 @@ class Job {
     if (signal == SIGTSTP) static_cast<void>(raise(SIGSTOP));
     if (signal != SIGINT && signal != SIGTERM && signal != SIGHUP && signal != SIGQUIT) return;
     children_.signal(SIGCONT);
+    const auto now = std::chrono::steady_clock::now();
+    if (interrupted_by_ != 0 && now - interrupted_at_ < time_of_copies) return;
     escalate_at_ = after(interrupted_by_ != 0 ? 0ms : time_to_save);  // a second Ctrl-C means now
+    interrupted_at_ = now;
     next_signal_ = SIGKILL;
     interrupted_by_ = signal;
   }
@@ -206,6 +211,7 @@ class Job {
 
   const Rank* first_failure_ = nullptr;
   int interrupted_by_ = 0;
+  std::chrono::steady_clock::time_point interrupted_at_;
   std::optional<Deadline> escalate_at_;
   int next_signal_ = SIGTERM;
 };

@@ -84,7 +84,7 @@ std::shared_ptr<Group> join_processes(const Placement& placement, const GroupOpt
     std::unique_ptr<Communicator> communicator = gpu_communicator(channel, members);
     return communicator ? std::move(communicator) : gloo_communicator(channel, members, host);
   };
-  return std::make_shared<Group>(meeting.control, devices, connect);
+  return Group::make(meeting.control, devices, connect);
 }
 
 std::unique_ptr<Communicator> connect_threads(Control& control, const std::vector<Device>& devices) {
@@ -94,7 +94,7 @@ std::unique_ptr<Communicator> connect_threads(Control& control, const std::vecto
 
 std::shared_ptr<Group> join_alone(const Placement& placement, const GroupOptions& options) {
   const Device device = choose_device(options, 0, placement.local_rank.value_or(0), false);
-  return std::make_shared<Group>(thread_controls(1, options.timeout).front(), std::vector{device}, connect_threads);
+  return Group::make(thread_controls(1, options.timeout).front(), std::vector{device}, connect_threads);
 }
 
 // A thread cannot be ended from outside, so spawn throws only once all ranks have returned. If one of them does not,
@@ -168,7 +168,7 @@ void spawn(const std::vector<Device>& devices, std::function<void(ProcessGroup&)
       running.end(control.rank(), control.fault().value_or(reason));
     };
     try {
-      group = std::make_shared<Group>(controls[rank], devices, connect_threads);
+      group = Group::make(controls[rank], devices, connect_threads);
       ProcessGroup handle = GroupAccess::handle(group);
       rank_main(handle);
     } catch (const std::exception& error) {

@@ -2,12 +2,11 @@
 // and answers a probe, whatever else it is doing.
 #include "parallel/comm/transport/socket_control.h"
 
+#include <pthread.h>
 #include <sys/epoll.h>
-#include <unistd.h>
 
 #include <array>
-#include <cstdlib>
-#include <set>
+#include <map>
 #include <thread>
 
 #include "parallel/comm/wire.h"
@@ -19,36 +18,45 @@ using namespace std::chrono_literals;
 
 constexpr std::uint64_t max_message_bytes = 1 << 30;
 
-// exit() runs no destructor of a local group, yet the peers should see an orderly end and not a death.
+// The process's mailboxes with their sockets, for when it forks or exits.
 class OpenChannels {
  public:
   static OpenChannels& instance() {
     static auto* channels = new OpenChannels;  // never destroyed, since a group may be static too
     return *channels;
   }
-  void add(Mailbox* mailbox) {
+  void add(Mailbox* mailbox, std::vector<Link>* links) {
     const std::lock_guard lock(mutex_);
-    open_.insert(mailbox);
+    open_[mailbox] = links;
   }
   void remove(Mailbox* mailbox) {
     const std::lock_guard lock(mutex_);
     open_.erase(mailbox);
   }
+  void leave_all() {
+    const std::lock_guard lock(mutex_);
+    for (const auto& entry : open_) entry.first->leave();
+  }
 
  private:
   OpenChannels() {
-    static_cast<void>(std::atexit([] { instance().leave_all(); }));
+    pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); }, [] { instance().in_child(); });
   }
-  void leave_all() {
-    if (getpid() != process_) return;  // a forked child shares the sockets, but is not the rank
-    const std::lock_guard lock(mutex_);
-    for (Mailbox* mailbox : open_) mailbox->leave();
+  // A forked child is not the rank, and its copies of the sockets would hide the rank's death.
+  void in_child() {
+    for (const auto& entry : std::exchange(open_, {})) {
+      for (Link& link : *entry.second) link.socket = {};
+    }
+    mutex_.unlock();
   }
 
-  pid_t process_ = getpid();
   std::mutex mutex_;
-  std::set<Mailbox*> open_;
+  std::map<Mailbox*, std::vector<Link>*> open_;
 };
+
+// exit() runs no destructor of a local group, yet the peers should see an orderly end and not a death. This comes after
+// the program's atexit handlers and static destructors, which may still use the group.
+[[gnu::destructor]] void leave_at_exit() { OpenChannels::instance().leave_all(); }
 
 Descriptor new_poll_set() {
   Descriptor set(epoll_create1(EPOLL_CLOEXEC));
@@ -76,7 +84,7 @@ class SocketMailbox final : public Mailbox {
     watch(alarms_, EPOLL_CTL_ADD, sockets_.get(), EPOLLIN);
     watch(alarms_, EPOLL_CTL_ADD, stop_.reader.get(), EPOLLIN, -1);
     reader_ = std::thread([this] { serve(); });
-    OpenChannels::instance().add(this);
+    OpenChannels::instance().add(this, &links_);
   }
   SocketMailbox(const SocketMailbox&) = delete;
   SocketMailbox& operator=(const SocketMailbox&) = delete;

@@ -2,18 +2,16 @@
 """The launcher, and what goes wrong between real processes:  cases.py SHOAL_RUN RANK_PROGRAM [TEST...]"""
 
 import os
-import random
 import re
 import shutil
 import signal
 import socket
 import sys
-import tempfile
 import time
 import unittest
 from pathlib import Path
 
-from jobs import Process, all_end, free_port, tcp_sockets
+from jobs import Process, all_end, free_port, is_running, tcp_sockets
 
 SHOAL_RUN, RANK = sys.argv[1:3]
 
@@ -80,7 +78,7 @@ class Launcher(Case):
         job.wait()
         self.assertEqual(job.output.count("saved"), 2, job.output)
 
-    def test_d12_no_rank_outlives_the_launcher_nor_does_what_a_rank_started(self) -> None:
+    def test_no_rank_outlives_the_launcher_nor_does_what_a_rank_started(self) -> None:
         for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)):
             for command in ([RANK, "idle"], ["sh", "-c", "sleep 300 & echo ready $!; wait"]):
                 job = self.launch("-n", 2, *command)
@@ -134,32 +132,32 @@ class Meeting(Case):
         addresses = {address for address, _, _, inode in tcp_sockets() if f"socket:[{inode}]" in files}
         self.assertEqual(addresses, {"0100007F"})
 
-    def test_d15_a_port_that_is_taken(self) -> None:
+    def test_a_port_that_is_taken(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as other:
             port = other.getsockname()[1]
             self.ends(self.by_hand([0], 2, "sum", MASTER_PORT=port)[0], 1, f"port {port}", "MASTER_PORT")
             self.ends(self.launch("--master-port", port, RANK, "sum"), 2, f"port {port}", "--master-port")
 
-    def test_d15_a_rank_without_a_world_size(self) -> None:
+    def test_a_rank_without_a_world_size(self) -> None:
         self.ends(self.start(RANK, "sum", RANK=0), 1, "WORLD_SIZE is not")
 
-    def test_d15_two_processes_claim_one_number(self) -> None:
+    def test_two_processes_claim_one_number(self) -> None:
         script = f'[ $RANK = 2 ] && export RANK=1; exec "{RANK}" sum'
         self.ends(self.launch("-n", 3, "sh", "-c", script), 1, *[rf"^\[{r}\] .*claim to be rank 1" for r in range(3)])
 
-    def test_d15_a_rank_never_comes(self) -> None:
+    def test_a_rank_never_comes(self) -> None:
         for rank in self.by_hand([0, 1], 3, "sum", 3000):
             self.ends(rank, 1, r"ranks? (\d, )?2\b")
 
-    def test_d15_a_rank_exits_before_it_joins(self) -> None:
+    def test_a_rank_exits_before_it_joins(self) -> None:
         job = self.launch("-n", 2, "sh", "-c", f'[ $RANK = 1 ] || exec "{RANK}" sum')
         self.ends(job, 1, "rank 1 ended before the group was complete", "rank 1 failed first: it exited while")
 
-    def test_d15_launches_at_once_do_not_collide(self) -> None:
+    def test_launches_at_once_do_not_collide(self) -> None:
         for size, job in [(size, self.launch("-n", size, RANK, "sum")) for size in (2, 3, 2)]:
             self.ends(job, 0, f"sum {size * (size + 1) // 2} ")
 
-    def test_d16_the_hosts_name_does_not_resolve(self) -> None:
+    def test_the_hosts_name_does_not_resolve(self) -> None:
         renamed = ["unshare", "--map-root-user", "--uts", "--net", "sh", "-c"]
         prepare = "hostname nowhere.invalid && ip link set lo up"
         if self.start("env", *renamed, prepare).wait() != 0:
@@ -169,7 +167,7 @@ class Meeting(Case):
         job = self.start(*renamed, by_hand, RANK, WORLD_SIZE=2, MASTER_ADDR="nowhere.invalid", MASTER_PORT=29500)
         self.ends(job, 0, "sum 3")
 
-    def test_d18_ranks_share_the_cores(self) -> None:
+    def test_ranks_share_the_cores(self) -> None:
         alone = self.start(RANK, "sum")
         cores = int(alone.expect(r"threads (\d+)")[1])
         share = f"threads {max(1, cores // 4)}$"
@@ -185,16 +183,28 @@ class Failures(Case):
     def test_a_rank_may_call_exit_after_its_last_collective(self) -> None:
         self.ends(self.launch("-n", 3, RANK, "exit"), 0, *[rf"^\[{rank}\] sum 6" for rank in range(3)])
 
-    def test_d10_a_rank_runs_a_step_fewer_or_skips_a_backward(self) -> None:
+    def test_a_handler_that_is_older_than_the_group_may_use_it_at_exit(self) -> None:
+        self.ends(self.launch("-n", 3, RANK, "at_exit"), 0, *[rf"^\[{rank}\] sum 6" for rank in range(3)])
+
+    def test_a_forked_child_is_refused_the_group_and_its_end_leaves_the_job_alone(self) -> None:
+        job = self.launch("-n", 2, RANK, "fork")
+        self.ends(job, 0, "error barrier: this process was forked from rank 1", "child exited with 1", "sum 3")
+
+    def test_a_forked_child_does_not_hide_the_death_of_its_rank(self) -> None:
+        job = self.launch("-n", 3, RANK, "idle_with_child")
+        os.kill(job.ready(3)[1], signal.SIGKILL)
+        self.ends(job, 137, *self.others_say("rank 1 is lost"))
+
+    def test_a_rank_runs_a_step_fewer_or_skips_a_backward(self) -> None:
         for scenario in ("fewer", "skip"):
             job = self.launch("-n", 3, RANK, scenario)
             self.ends(job, 1, *self.others_say("rank 1 has left"), "rank 1 failed first: it exited while")
 
-    def test_d11_a_rank_throws(self) -> None:
+    def test_a_rank_throws(self) -> None:
         job = self.launch("-n", 3, RANK, "throw")
         self.ends(job, 7, *self.others_say("rank 1 has thrown"), "rank 1 failed first: it exited with status 7")
 
-    def test_d11_a_rank_is_killed(self) -> None:
+    def test_a_rank_is_killed(self) -> None:
         job = self.launch("-n", 3, RANK, "forever")
         pids = job.ready(3)
         os.kill(pids[1], signal.SIGKILL)
@@ -240,39 +250,15 @@ class Interruptions(Case):
         program.child.send_signal(signal.SIGINT)
         self.ends(program, -signal.SIGINT)
 
-    def resumable(self, kind: str, checkpoint: Path, steps: int) -> Process:
-        launcher = [SHOAL_RUN, "-n", 4] if kind == "processes" else []
-        return self.start(*launcher, RANK, kind, checkpoint, steps)
-
-    def stopped_at(self, job: Process) -> int:
-        found = re.findall(r"stopped at (\d+) before the noise (\S+)", job.output)
-        self.assertEqual(len({noise for _, noise in found}), 4, job.output)
-        self.assertEqual(len({step for step, _ in found}), 1, job.output)
-        return int(found[0][0])
-
-    def test_a_job_that_is_stopped_twenty_times_ends_where_an_unbroken_one_does(self) -> None:
-        folder, chance = Path(self.enterContext(tempfile.TemporaryDirectory())), random.Random(0)
-        for kind in ("processes", "threads"):
-            broken, unbroken, step, stops = folder / kind, folder / f"unbroken {kind}", 0, 0
-            while stops < 20:  # of those that come after some work
-                job = self.resumable(kind, broken, -1)
-                if chance.random() < 0.2:  # while the ranks start and meet
-                    time.sleep(chance.uniform(0, 0.05))
-                    job.child.terminate()
-                    job.wait()
-                    continue
-                ranks = [int(job.expect(r"ready (\d+)")[1]) for _ in range(4)]
-                time.sleep(chance.uniform(0, 0.05))
-                target = chance.choice([job.child.pid, chance.choice(ranks)])
-                os.kill(target, signal.SIGTERM)
-                self.ends(job, 0 if target in ranks else 143)
-                before, step = step, self.stopped_at(job)
-                stops += step > before
-            for checkpoint in (broken, unbroken):
-                job = self.resumable(kind, checkpoint, step + 5)
-                self.ends(job, 0)
-                self.assertEqual(self.stopped_at(job), step + 5)
-            self.assertEqual(broken.read_bytes(), unbroken.read_bytes())
+    def test_the_launcher_takes_a_prompt_copy_of_a_signal_for_the_same_and_a_later_one_for_haste(self) -> None:
+        job = self.launch("-n", 2, "sh", "-c", 'trap "echo asked" TERM; echo ready $$; while :; do sleep 0.02; done')
+        pids = job.ready(2)
+        for pause in (0.1, 1.0):
+            job.child.terminate()
+            time.sleep(pause)
+        self.assertTrue(all(map(is_running, pids.values())), job.output)
+        job.child.terminate()
+        self.assertEqual(job.wait(20), 143)
 
 
 class OneSimulatedGpu(Case):
@@ -287,7 +273,7 @@ class OneSimulatedGpu(Case):
     def test_a_rank_takes_the_gpu_and_makes_it_current(self) -> None:
         self.ends(self.launch("-n", 1, RANK, "device"), 0, "on cuda:0 and cuda:0")
 
-    def test_d17_more_ranks_than_gpus_is_an_error_on_every_rank(self) -> None:
+    def test_more_ranks_than_gpus_is_an_error_on_every_rank(self) -> None:
         job = self.launch("-n", 2, RANK, "device")
         self.ends(job, 1, *[rf"^\[{rank}\] error .*rank 1 .* only 1 GPU" for rank in range(2)], "rank 1 failed first")
 

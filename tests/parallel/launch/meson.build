@@ -11,6 +11,8 @@ if gloo_dep.found()
   foreach cases : ['Launcher', 'Meeting', 'Failures', 'Interruptions']
     test(cases.to_lower(), python, args: ['-B', launch_cases, cases], suite: ['cpu', 'processes'], timeout: 600)
   endforeach
+  test('stopping and resuming', python, args: ['-B', files('soak.py'), meson.project_build_root(), '--stops', '3'],
+    depends: [shoal_run, test_rank], suite: ['cpu', 'processes'], timeout: 600)
 else
   test('without Gloo', python, args: ['-B', launch_cases, 'WithoutGloo'], suite: ['cpu', 'processes'], timeout: 600)
 endif

@@ -1,11 +1,13 @@
 // The program that the tests of real processes start as a rank:  rank SCENARIO [TIME-OUT IN MILLISECONDS]
 // or, for a job that can be stopped and resumed:  rank threads|processes CHECKPOINT STEPS
 // A rank that catches an Error prints it and exits with 1.
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <filesystem>
 #include <iostream>
+#include <optional>
 #include <string>
 
 #include "shoal.h"
@@ -24,6 +26,7 @@ void train(const ProcessGroup& group, const std::function<Next(int step)>& each_
   nn::Sequential model(nn::Linear(8, 512), nn::BatchNorm1d(512), nn::Linear(512, 512), nn::Linear(512, 1));
   parallel::DistributedDataParallel ddp(model, group, {.bucket_bytes = 1 << 16});
   optim::SGD optimizer(model.parameters());
+  manual_seed(group.rank());
   for (int step = 0;; ++step) {
     const Next next = each_step(step);
     if (next == Next::stop) return;
@@ -34,13 +37,14 @@ void train(const ProcessGroup& group, const std::function<Next(int step)>& each_
   }
 }
 
-// Draws noise outside the wrapper and masks inside it, and goes on from the checkpoint if there is one.
+// Draws noise outside the wrapper and masks inside it, and goes on from the checkpoint if there is one. Its gradients
+// are large enough to go round the ring.
 void train_resumably(const ProcessGroup& group, const std::string& checkpoint, std::int64_t steps) {
   const parallel::Interruption interruption(group);
   manual_seed(0);
   data::DataLoader loader(randn({70, 8}), randn({70, 1}),
                           {.batch_size = 10, .shuffle = true, .rank = group.rank(), .world_size = group.size()});
-  nn::Sequential model(nn::Linear(8, 16), nn::BatchNorm1d(16), nn::Dropout(0.2), nn::Linear(16, 1));
+  nn::Sequential model(nn::Linear(8, 1024), nn::BatchNorm1d(1024), nn::Dropout(0.2), nn::Linear(1024, 1));
   parallel::DistributedDataParallel ddp(model, group);
   optim::Adam optimizer(model.parameters());
   manual_seed(1 + group.rank());
@@ -71,7 +75,30 @@ void train_resumably(const ProcessGroup& group, const std::string& checkpoint, s
   std::cout << "stopped at " + std::to_string(step) + " before the noise " + std::to_string(rand({}).item()) + "\n";
 }
 
+void print_sum(const ProcessGroup& group, std::int64_t count) {
+  const Tensor total = full({count}, group.rank() + 1.0);
+  group.all_reduce(total);
+  std::cout << "sum " << mean(total).item<int>() << " threads " << get_num_threads() << '\n';
+}
+
+// The child tries a collective, and leaves by way of main and the group's destructor.
+void fork_between_calls(const ProcessGroup& group) {
+  group.all_reduce_async(ones({1 << 16})).wait();
+  const pid_t child = fork();
+  if (child == 0) return group.barrier();
+  int status = 0;
+  waitpid(child, &status, 0);
+  std::cout << "child exited with " << (WIFEXITED(status) ? WEXITSTATUS(status) : -1) << '\n';
+  print_sum(group, 1 << 16);
+}
+
 void run(const std::string& scenario, std::chrono::milliseconds timeout) {
+  if (scenario == "at_exit") {
+    static std::optional<ProcessGroup> kept;
+    static_cast<void>(std::atexit([] { print_sum(kept.value(), 1 << 16); }));
+    kept = parallel::init_process_group({.device = "cpu"});
+    return;
+  }
   if (scenario == "device") {
     const ProcessGroup group = parallel::init_process_group();
     std::cout << "on " << group.device() << " and " << zeros({1}).device() << '\n';
@@ -93,14 +120,15 @@ void run(const std::string& scenario, std::chrono::milliseconds timeout) {
   const bool odd_one = group.rank() == 1;
   const auto announce = [] { std::cout << "ready " << getpid() << '\n'; };
   if (scenario == "sum" || scenario == "exit") {
-    const Tensor total = full({scenario == "sum" ? 1 : 1 << 22}, group.rank() + 1.0);
-    group.all_reduce(total);
-    std::cout << "sum " << mean(total).item<int>() << " threads " << get_num_threads() << '\n';
+    print_sum(group, scenario == "sum" ? 1 : 1 << 22);
     if (scenario == "exit") std::exit(0);
+  } else if (scenario == "fork") {
+    fork_between_calls(group);
   } else if (scenario == "twice") {
     const ProcessGroup second = parallel::init_process_group({.device = "cpu", .timeout = timeout});
     std::cout << "ranks " << second.all_gather(group.all_gather(ones({1}))).numel() << '\n';
-  } else if (scenario == "idle") {
+  } else if (scenario == "idle" || scenario == "idle_with_child") {
+    if (scenario != "idle" && fork() == 0) pause();
     announce();
     if (odd_one) pause();
     group.barrier();

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """The long checks of many processes. Each runs only if its option is given.
 
-soak.py build --kills 100 --launches 200 --torchrun --mpirun --mpiexec --srun --namespaces
+soak.py build --kills 100 --launches 200 --stops 20 --torchrun --mpirun --mpiexec --srun --namespaces
 """
 
 import argparse
@@ -77,6 +77,42 @@ def launches(build: Build, count: int) -> None:
             require(not still_open, f"launch {trial} left port {port} open", job)
             require(not os.listdir(folder), f"launch {trial} left {os.listdir(folder)}", job)
     print(f"{count} launches of four ranks: all succeeded, and left no process, port or file")
+
+
+def stops(build: Build, count: int, seed: int, kind: str) -> None:
+    """SIGTERM goes to the launcher or to one rank. Only a stop that comes after some work counts."""
+    chance = random.Random(seed)
+
+    def start(checkpoint: Path, steps: int) -> Process:
+        launcher = [build.shoal_run, "-n", 4] if kind == "processes" else []
+        return Process([*launcher, build.rank, kind, checkpoint, steps])
+
+    def last_step(job: Process, status: int) -> int:
+        require(job.wait() == status, f"the job of {kind} did not exit with {status}", job)
+        found = re.findall(r"stopped at (\d+) before the noise (\S+)", job.output)
+        require(len({noise for _, noise in found}) == 4, "four ranks should draw noise of their own", job)
+        require(len({step for step, _ in found}) == 1, "the ranks stopped at different steps", job)
+        return int(found[0][0])
+
+    with tempfile.TemporaryDirectory() as folder:
+        broken, unbroken, step, done = Path(folder, "broken"), Path(folder, "unbroken"), 0, 0
+        while done < count:
+            job, early, delay = start(broken, -1), chance.random() < 0.2, chance.uniform(0, 0.1)
+            pids = [] if early else [int(job.expect(r"ready (\d+)")[1]) for _ in range(4)]
+            time.sleep(delay)
+            target = chance.choice([job.child.pid, *pids[:2]])
+            os.kill(target, signal.SIGTERM)
+            if early:  # while the ranks start and meet, which may end them before they have anything to save
+                job.wait()
+                continue
+            before, step = step, last_step(job, 0 if target in pids else 143)
+            done += step > before
+        step += 5
+        for checkpoint in (broken, unbroken):
+            job = start(checkpoint, step)
+            require(last_step(job, 0) == step, f"the job did not end at step {step}", job)
+        require(broken.read_bytes() == unbroken.read_bytes(), "the checkpoint is not the unbroken run's", job)
+    print(f"{count} stops of four {kind}: after {step} steps the checkpoint is the unbroken run's, bit for bit")
 
 
 def restarts(build: Build, torchrun: str) -> None:
@@ -184,7 +220,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("build", type=Path, help="the build folder")
     parser.add_argument("--kills", type=int, default=0, help="randomly timed kills of one of five ranks")
-    parser.add_argument("--seed", type=int, default=0, help="for the kills")
+    parser.add_argument("--stops", type=int, default=0, help="randomly timed SIGTERMs to a job that then resumes")
+    parser.add_argument("--seed", type=int, default=0, help="for the kills and the stops")
     parser.add_argument("--launches", type=int, default=0, help="launches in a row of four ranks")
     parser.add_argument("--cnn", action="store_true", help="the CNN as threads and under shoal-run")
     parser.add_argument("--torchrun", nargs="?", const="torchrun", metavar="PATH", help="the CNN, and a restart")
@@ -194,11 +231,14 @@ def main() -> None:
     parser.add_argument("--namespaces", action="store_true", help="the CNN on two hosts, and a cut link (needs root)")
     args = parser.parse_args()
     with_cnn = args.cnn or args.torchrun or args.mpirun or args.mpiexec or args.srun or args.namespaces
-    if not (args.kills > 0 or args.launches > 0 or with_cnn):
+    if not (args.kills > 0 or args.stops > 0 or args.launches > 0 or with_cnn):
         parser.error("choose at least one check")
     build = Build(args.build)
     if args.kills > 0:
         kills(build, args.kills, args.seed)
+    if args.stops > 0:
+        for kind in ("processes", "threads"):
+            stops(build, args.stops, args.seed, kind)
     if args.launches > 0:
         launches(build, args.launches)
     if not with_cnn:
