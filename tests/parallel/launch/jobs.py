@@ -12,7 +12,9 @@ from pathlib import Path
 
 # For whatever should be prompt, on a machine that may be very busy. Far below the ranks' ten-minute time-out.
 PATIENCE = 60.0
-LAUNCHER_VARIABLE = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_.*|OMP_NUM_THREADS|(OMPI|PMI|SLURM|TORCHELASTIC)_.*")
+LAUNCHER_VARIABLE = re.compile(
+    r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_.*|OMP_NUM_THREADS|(OMPI|PMI|SLURM_STEP|TORCHELASTIC)_.*"
+)
 
 
 class Process:

@@ -131,7 +131,7 @@ def restarts(build: Build, torchrun: str) -> None:
 
 def srun_shell(build: Build, srun: str) -> None:
     """What is typed into the shell of `srun --pty` runs alone, unless it is another srun."""
-    typed = f"{build.rank} sum\n{srun} --overlap -n 2 sh -c '{build.rank} sum; true'\nexit\n"
+    typed = f"{build.rank} sum\n{srun} --overlap -n 2 sh -c '{build.rank} sum; true' </dev/null\nexit\n"
     terminal = ["script", "-qec", f"{srun} -n 2 --pty bash --norc", "/dev/null"]
     output = subprocess.run(terminal, input=typed, capture_output=True, text=True, timeout=60, check=False).stdout
     if re.findall(r"sum (\d+) ", output) != ["1", "3", "3"]:
