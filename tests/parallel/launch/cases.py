@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import time
 import unittest
 from pathlib import Path
@@ -124,6 +125,14 @@ class Meeting(Case):
 
     def test_a_launched_script_can_run_two_programs_in_turn(self) -> None:
         self.ends(self.launch("-n", 2, "sh", "-c", '"$0" sum && "$0" twice', RANK), 0, "sum 3", "ranks 4")
+
+    def test_restarted_ranks_meet_though_their_nodes_count_restarts_differently(self) -> None:
+        # Rank 0 first waits in vain, and so leaves a dead address and a failure in the store for rank 1 to find.
+        first = 'if [ $RANK = 0 ]; then "$0" sum 500; touch "$1"; sleep 0.5; fi; until [ -e "$1" ]; do sleep 0.02; done'
+        again = 'TORCHELASTIC_RESTART_COUNT=$RANK exec "$0" sum'
+        failed = Path(self.enterContext(tempfile.TemporaryDirectory()), "failed")
+        job = self.launch("-n", 2, "sh", "-c", f"{first}; {again}", RANK, failed)
+        self.ends(job, 0, "rank 1 of 2 did not arrive", r"^\[0\] sum 3", r"^\[1\] sum 3")
 
     def test_a_run_on_one_host_uses_loopback_only(self) -> None:
         job = self.launch("-n", 2, RANK, "idle")

@@ -38,13 +38,13 @@ void train(const ProcessGroup& group, const std::function<Next(int step)>& each_
 }
 
 // Draws noise outside the wrapper and masks inside it, and goes on from the checkpoint if there is one. Its gradients
-// are large enough to go round the ring.
+// are large enough to travel by Gloo.
 void train_resumably(const ProcessGroup& group, const std::string& checkpoint, std::int64_t steps) {
   const parallel::Interruption interruption(group);
   manual_seed(0);
   data::DataLoader loader(randn({70, 8}), randn({70, 1}),
                           {.batch_size = 10, .shuffle = true, .rank = group.rank(), .world_size = group.size()});
-  nn::Sequential model(nn::Linear(8, 1024), nn::BatchNorm1d(1024), nn::Dropout(0.2), nn::Linear(1024, 1));
+  nn::Sequential model(nn::Linear(8, 4096), nn::BatchNorm1d(4096), nn::Dropout(0.2), nn::Linear(4096, 1));
   parallel::DistributedDataParallel ddp(model, group);
   optim::Adam optimizer(model.parameters());
   manual_seed(1 + group.rank());
