@@ -64,11 +64,18 @@ TEST_CASE("split: rows and columns of a grid work side by side, each at its own 
 }
 
 TEST_CASE("split: a subgroup has the communicator that its own devices call for") {
-  on_threads(4, [](ProcessGroup& group) {
-    const auto name = [](const ProcessGroup& of) {
-      return std::string(detail::GroupAccess::group(of)->communicator_name());
-    };
-    CHECK(name(group.split(group.rank() / 2)) == name(group));
+  const auto name = [](const ProcessGroup& of) {
+    return std::string(detail::GroupAccess::group(of)->communicator_name());
+  };
+  // Four ranks on two GPUs cannot use NCCL, but each half of them can.
+  const std::vector<Device> devices = test::devices(4);
+  std::vector<std::string> expected(4);
+  for (const int first : {0, 2}) {
+    parallel::spawn({devices[first], devices[first + 1]},
+                    [&](ProcessGroup& pair) { expected[first + pair.rank()] = name(pair); });
+  }
+  on_threads(4, [&](ProcessGroup& group) {
+    CHECK(name(group.split(group.rank() / 2)) == expected[group.rank()]);
     CHECK(name(group.split(group.rank())) == "none");
   });
 }

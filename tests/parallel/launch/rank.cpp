@@ -113,8 +113,8 @@ void run(const std::string& scenario, std::chrono::milliseconds timeout) {
   }
   if (scenario == "stubborn") {
     const parallel::Interruption interruption;
-    std::cout << "ready" << std::endl;
-    for (;;) std::cout << (pause(), interruption.requested() ? "asked" : "woken") << std::endl;
+    std::cout << std::unitbuf << "ready\n";
+    for (;;) std::cout << (pause(), interruption.requested() ? "asked\n" : "woken\n");
   }
   const ProcessGroup group = parallel::init_process_group({.device = "cpu", .timeout = timeout});
   const bool odd_one = group.rank() == 1;
