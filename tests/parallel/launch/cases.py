@@ -252,10 +252,12 @@ class Interruptions(Case):
     def test_a_second_ctrl_c_ends_a_program_that_does_not_stop(self) -> None:
         program = self.start(RANK, "stubborn")
         program.expect("ready")
-        for number in (signal.SIGINT, signal.SIGTERM):
-            program.child.send_signal(number)
-            program.expect("asked")
+        program.child.send_signal(signal.SIGINT)
+        program.expect("asked")
+        for _ in range(2):  # however late, a SIGTERM only asks
+            program.child.terminate()
             time.sleep(0.6)
+            self.assertIsNone(program.child.poll())
         program.child.send_signal(signal.SIGINT)
         self.ends(program, -signal.SIGINT)
 

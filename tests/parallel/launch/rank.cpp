@@ -114,7 +114,9 @@ void run(const std::string& scenario, std::chrono::milliseconds timeout) {
   if (scenario == "stubborn") {
     const parallel::Interruption interruption;
     std::cout << std::unitbuf << "ready\n";
-    for (;;) std::cout << (pause(), interruption.requested() ? "asked\n" : "woken\n");
+    while (!interruption.requested()) usleep(1000);
+    std::cout << "asked\n";
+    for (;;) pause();
   }
   const ProcessGroup group = parallel::init_process_group({.device = "cpu", .timeout = timeout});
   const bool odd_one = group.rank() == 1;
