@@ -9,6 +9,8 @@
 #include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <cstring>
+#include <system_error>
 
 #include "engine/require.h"
 
@@ -49,6 +51,23 @@ bool write_all(int fd, std::string_view text) {
   }
   kill(0, SIGKILL);
   _exit(EXIT_FAILURE);
+}
+
+// This process's, with `variables` added or replaced.
+std::vector<std::string> environment_with(const std::map<std::string, std::string>& variables) {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (!variables.contains(std::string(*entry, std::strcspn(*entry, "=")))) entries.emplace_back(*entry);
+  }
+  for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));
+  return entries;
+}
+
+// As exec takes a list: with a null pointer at its end.
+std::vector<char*> pointers_to(std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  for (std::size_t i = 0; i < words.size(); ++i) pointers[i] = words[i].data();
+  return pointers;
 }
 
 }  // namespace
@@ -100,6 +119,9 @@ Children::~Children() {
 pid_t Children::start(const std::vector<std::string>& command, const std::map<std::string, std::string>& variables,
                       const std::string& prefix, bool reads_input) {
   Pipe output, errors, exec_failure;
+  // The launcher has another thread, so the child must not allocate.
+  std::vector<std::string> words = command, entries = environment_with(variables);
+  const std::vector<char*> arguments = pointers_to(words), environment = pointers_to(entries);
   const pid_t child = fork_or_fail();
   if (child == 0) {
     setpgid(0, leader_);
@@ -108,20 +130,16 @@ pid_t Children::start(const std::vector<std::string>& command, const std::map<st
     if (!reads_input || isatty(STDIN_FILENO) != 0) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     dup2(output.writer.get(), STDOUT_FILENO);
     dup2(errors.writer.get(), STDERR_FILENO);
-    for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
     pthread_sigmask(SIG_SETMASK, &signal_mask_, nullptr);
-    std::vector<std::string> words = command;
-    std::vector<char*> arguments(words.size() + 1);
-    for (std::size_t i = 0; i < words.size(); ++i) arguments[i] = words[i].data();
-    execvp(command.front().c_str(), arguments.data());
-    write_all(exec_failure.writer.get(), system_error_text());
+    execvpe(arguments[0], arguments.data(), environment.data());
+    const int reason = errno;
+    write_all(exec_failure.writer.get(), {reinterpret_cast<const char*>(&reason), sizeof reason});
     _exit(EXIT_FAILURE);
   }
   exec_failure.writer = {};  // a successful exec closes the other copy
-  std::array<char, 256> reason{};
-  if (read(exec_failure.reader.get(), reason.data(), reason.size() - 1) > 0) {
+  if (int reason = 0; read(exec_failure.reader.get(), &reason, sizeof reason) > 0) {
     const bool bare_name = command.front().find('/') == std::string::npos;
-    fail("cannot run {} ({}).{}", command.front(), reason.data(),
+    fail("cannot run {} ({}).{}", command.front(), std::generic_category().message(reason),
          bare_name ? " A program in this folder is written ./" + command.front() : "");
   }
   relays_.emplace_back(std::move(output.reader), STDOUT_FILENO, prefix);

@@ -72,17 +72,17 @@ class Job {
     const bool one_host = options.nodes == 1;
     store_ = {one_host ? loopback : options.master_address, options.master_port};
     // The launcher holds the port from the moment it is chosen, so two launches cannot collide.
-    Socket listener;
     if (options.node_rank == 0) {
+      Socket listener;
       try {
         listener = Socket::listen({store_.is_loopback() ? store_.host : "", store_.port});
       } catch (const Error& error) {
         fail("{}. Choose another with --master-port.", error.what());
       }
       store_.port = listener.local_address().port;
+      server_.emplace(std::move(listener));  // the first ranks ask while the last are still being started
     }
     for (int local = 0; local < options.ranks_per_node; ++local) start(options, local);
-    if (listener) server_.emplace(std::move(listener));
   }
 
   int run() {

@@ -40,7 +40,7 @@ class Case(unittest.TestCase):
 class Launcher(Case):
     def test_ranks_get_their_variables_and_their_lines_a_prefix(self) -> None:
         script = 'printf "$RANK/$WORLD_SIZE "; sleep 0.05; echo "$LOCAL_RANK/$LOCAL_WORLD_SIZE"; printf unfinished >&2'
-        job = self.launch("-n", 2, "sh", "-c", script)
+        job = self.launch("-n", 2, "sh", "-c", script, RANK=7)
         self.ends(job, 0)
         expected = ["[0] 0/2 0/2", "[0] unfinished", "[1] 1/2 1/2", "[1] unfinished"]
         self.assertEqual(sorted(job.output.splitlines()), expected)
