@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "engine/allocator.h"
+#include "engine/autograd/formula.h"
 #include "engine/copy.h"
 #include "engine/require.h"
 #include "engine/tensor_impl.h"
@@ -134,8 +135,10 @@ std::int64_t Tensor::numel() const { return impl(*this).numel; }
 DType Tensor::dtype() const { return impl(*this).dtype; }
 Device Tensor::device() const { return impl(*this).device; }
 Tensor Tensor::detach() const {
-  Tensor detached = detail::Access::make<const detail::Layout&>(impl(*this));
-  if (!impl_->formula) impl(detached).batch = impl_->batch;  // a detached statistic is a constant
+  Tensor detached = detail::constant_of(*this);
+  impl(detached).batch = impl_->batch;
+  impl(detached).reduced_rows = impl_->reduced_rows;
+  if (impl_->formula) detail::mark_detached(detached, *this);
   return detached;
 }
 

@@ -67,6 +67,8 @@ struct TensorImpl : Layout {
   BatchMark batch{};
   std::shared_ptr<const Formula> formula{};
   std::uint64_t formula_version = 0;  // of the storage, when the formula was true
+  // If it comes from a reduction over this many rows that no strategy has seen. It may yet meet a shard of as many.
+  std::int64_t reduced_rows = 0;
 };
 
 [[noreturn]] void undefined_tensor();
@@ -85,6 +87,9 @@ inline TensorImpl& impl(const Tensor& tensor) {
   if (!tensor.defined()) undefined_tensor();
   return *Access::pointer(tensor);
 }
+
+// detach(), as a constant: it says nothing of the batch.
+inline Tensor constant_of(const Tensor& tensor) { return Access::make<const Layout&>(impl(tensor)); }
 
 // The first element's address, on the tensor's device. Null for an undefined tensor.
 template <class T = std::byte>

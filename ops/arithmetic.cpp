@@ -112,7 +112,7 @@ Tensor divide(const Tensor& a, const Tensor& b, std::optional<double> number = {
                                [b = saved_for(in.a, in.b), may_be_no_items](const Tensor& grad) {
                                  return Gradients{may_be_no_items ? over_count(grad, *b) : grad / *b, {}};
                                });
-  linear_in(out, a, [b](const Tensor& x) { return x / b; }, {b});
+  linear_in(out, a, [b](const Tensor& x) { return x / b; }, {b, number ? std::optional(1 / *number) : number});
   if (impl(a).formula || impl(b).formula) mark_quotient(out, a, b, number);
   return out;
 }
@@ -147,6 +147,13 @@ Tensor operator+(const Tensor& a, const Tensor& b) {
   });
   return linear_in(out, std::array{a, b}, [](const std::vector<Tensor>& x) { return x[0] + x[1]; });
 }
+
+Tensor operator+(const Tensor& x, Scalar value) {
+  Tensor out = x + beside(x, value);
+  mark_added(out, value.as<double>());
+  return out;
+}
+Tensor operator+(Scalar value, const Tensor& x) { return x + value; }
 
 Tensor operator-(const Tensor& a, const Tensor& b) {
   const Op op("subtract", a, b);
@@ -194,7 +201,7 @@ Tensor operator>=(const Tensor& a, const Tensor& b) { return compare("greater_eq
     return beside(tensor, value) op tensor;           \
   }
 // NOLINTBEGIN(performance-unnecessary-copy-initialization)
-SHOAL_WITH_SCALAR(+, x)
+
 SHOAL_WITH_SCALAR(-, x)
 // NOLINTEND(performance-unnecessary-copy-initialization)
 SHOAL_WITH_SCALAR(==, widened(x, value))
@@ -265,7 +272,7 @@ Tensor& update(const char* name, const char* instead, const functor::Binary& f, 
   const Tensor source = prepare_write(op, instead, target, other);
   const bool either = mask && std::holds_alternative<functor::Add>(f);
   op->binary(either ? functor::Maximum{} : f, target, target, converted(source, target.dtype()).expand(target.shape()));
-  mark_written(op.name(), target, other);
+  mark_written(op.name(), target, other, std::holds_alternative<functor::Add>(f));
   return target;
 }
 

@@ -19,6 +19,22 @@ Tensor empty_lying_as(const Tensor& like, const Shape& shape) {
   return empty(shape, nhwc ? channels_last(shape) : row_major(shape), like.dtype(), like.device());
 }
 
+// Where the batch is after a cat() along the first dimension. Outside a strategy's call, the parts are those of
+// several.
+void follow_rows(BatchMark& batch, const std::vector<Tensor>& parts) {
+  const bool one_shard = task_context().scope != nullptr;
+  const auto has = [](std::int64_t rows) { return [=](const Tensor& part) { return part.size(0) == rows; }; };
+  if (batch.place == BatchMark::row && std::ranges::all_of(parts, has(1)) &&
+      (batch.rows == std::ssize(parts) || (batch.rows == 1 && !one_shard))) {
+    batch = {BatchMark::first, std::ssize(parts)};  // the end of a loop over the rows
+  } else if (batch.place == BatchMark::first && !one_shard) {
+    batch.rows = 0;
+    for (const Tensor& part : parts) batch.rows += impl(part).batch.rows;
+  } else if (batch.place == BatchMark::first && parts.size() > 1 && std::ranges::all_of(parts, has(batch.rows))) {
+    batch.place = BatchMark::inner;  // all rows, and then all rows again
+  }
+}
+
 // Converted to int64, a mask would pick slices 0 and 1.
 void refuse_mask(const Op& op, const Tensor& indices) {
   op.require(indices.dtype() != DType::boolean,
@@ -99,10 +115,7 @@ Tensor cat(const std::vector<Tensor>& tensors, int dim) {
       pieces.push_back(grads[0].narrow(d, starts[i - 1], starts[i] - starts[i - 1]));
     return pieces;
   });
-  if (BatchMark& batch = impl(out).batch; batch.place == BatchMark::first && d == 0) {
-    batch.rows = 0;
-    for (const Tensor& part : parts) batch.rows += impl(part).batch.rows;
-  }
+  if (d == 0) follow_rows(impl(out).batch, parts);
   return linear_in(out, parts, [d](const std::vector<Tensor>& x) { return cat(x, d); });
 }
 

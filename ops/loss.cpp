@@ -20,9 +20,9 @@ namespace {
 
 // The sum of the losses, over `count` if there is one. With no items the gradient is NaN, which the kernel ignores.
 Tensor total_over(const Tensor& losses, const Tensor& count) {
-  const Tensor items = count.defined() ? count.detach().to(losses.dtype()) : Tensor();
-  const Tensor total = sum(losses.detach()).detach();
-  return record(items.defined() ? "mean" : "sum", (items.defined() ? total / items : total).detach(), {losses},
+  const Tensor items = count.defined() ? constant_of(count).to(losses.dtype()) : Tensor();
+  const Tensor total = constant_of(sum(constant_of(losses)));
+  return record(items.defined() ? "mean" : "sum", constant_of(items.defined() ? total / items : total), {losses},
                 [items = saved_for(losses, items), shape = losses.shape()](const Tensor& grad) {
                   return Gradients{((*items).defined() ? grad / *items : grad).expand(shape)};
                 });

@@ -1,5 +1,6 @@
 #include "ops/matmul.h"
 
+#include "engine/autograd/formula.h"
 #include "ops/op.h"
 #include "ops/reduce.h"
 
@@ -86,7 +87,11 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
              a.dtype(), b.dtype());
   if (b.dim() == 1) return matmul(a, b.unsqueeze(1)).squeeze(-1);
   if (a.dim() == 1) return matmul(a.unsqueeze(0), b).squeeze(-2);
-  if (a.dim() == 2 && b.dim() == 2) return recorded_product(op, a, b);
+  if (a.dim() == 2 && b.dim() == 2) {
+    Tensor out = recorded_product(op, a, b);
+    mark_product(out, a, b);
+    return out;
+  }
   if (b.dim() == 2) return recorded_product(op, a.flatten(0, -2), b).reshape(with_size(a.shape(), -1, b.size(1)));
 
   const Shape batch = broadcast(op, batch_of(a), batch_of(b));

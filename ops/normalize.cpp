@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "engine/autograd/checkpoint.h"
+#include "engine/autograd/formula.h"
 #include "ops/index.h"
 #include "ops/math.h"
 #include "ops/op.h"
@@ -149,8 +150,10 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   const Tensor own = steps.own_moments(), &layer = running_mean.defined() ? running_mean : weight;
   const Tensor moments = peers ? Checkpoint::once([&] { return peers->all_gather(own, layer); }) : own;
   const bool sees_batch = peers || impl(x).batch.place == BatchMark::whole;
-  return steps.normalize(join(op, moments, x, running_mean, running_var, options), moments,
-                         sees_batch ? NodeKind::op : NodeKind::own_statistics);
+  Tensor out = steps.normalize(join(op, moments, x, running_mean, running_var, options), moments,
+                               sees_batch ? NodeKind::op : NodeKind::own_statistics);
+  if (!sees_batch && !out.requires_grad()) mark_reduced(out, x);  // with no node, no backward pass would notice
+  return out;
 }
 
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {

@@ -69,6 +69,7 @@ Tensor run(const Op& op, Reducer reducer, const Tensor& input, const Plan& plan,
   Tensor out =
       empty(keepdim ? plan.kept : plan.dropped, keepdim ? out_strides : dropped_strides, x.dtype(), x.device());
   op->reduce(reducer, out, with_strides(x, in_strides), extent, divisor);
+  if (plan.reduced[0]) mark_reduced(out, input);
   return out;
 }
 

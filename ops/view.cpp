@@ -125,6 +125,9 @@ Tensor Tensor::reshape(const Shape& shape) const {
         // A copy that becomes a leaf's gradient is the user's to change.
         return Gradients{(strides_as(grad, source) ? grad : grad.contiguous()).reshape(source)};
       });
+  // Cutting the first dimension into fewer than the rows, as in {views, rows, ...}, puts the batch behind it.
+  const bool cut = dim() > 0 && sizes.size() != 0 && sizes[0] < size(0) && sizes[0] != impl(out).batch.rows;
+  if (cut) move_batch(out, BatchMark::inner);
   return linear_in(out, *this, [sizes](const Tensor& x) { return x.reshape(sizes); });
 }
 

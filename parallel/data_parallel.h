@@ -18,6 +18,7 @@ struct DataParallelOptions {
   std::optional<Device> output_device{};  // the first device, unless given
   int dim = 0;                            // the batch dimension
   bool sync_batch_norm = true;            // if not, each replica normalizes its own shard
+  Reduction reduction = Reduction::mean;  // sum: in a criterion, the shards' undivided sums add up
 };
 
 }  // namespace parallel
@@ -103,7 +104,7 @@ class DataParallel {
   // device holds the whole output. A tuple is several inputs or targets.
   template <class F = Criterion, class Input = Tensor, class Target = Tensor>
   Tensor loss(const F& criterion, const Input& input, const Target& target) {
-    detail::LossJoin join("DataParallel::loss");
+    detail::LossJoin join("DataParallel::loss", options_.reduction);
     const std::vector<detail::ShardLoss> losses = shard_losses(criterion, input, target, [](const auto&) {});
     return join.part(losses, devices_.empty() ? std::nullopt : options_.output_device);
   }
@@ -111,7 +112,7 @@ class DataParallel {
   // Gradient accumulation: loss(...).backward(), a micro-batch at a time. Returns the loss.
   template <class F = Criterion, class Input = Tensor, class Target = Tensor>
   Tensor forward_backward(const F& criterion, const Input& input, const Target& target, int micro_batches) {
-    detail::LossJoin join("DataParallel::forward_backward");
+    detail::LossJoin join("DataParallel::forward_backward", options_.reduction);
     return detail::accumulate(join, criterion, input, target, micro_batches, options_.dim,
                               [&](int /*index*/, const auto&... rest) { return shard_losses(criterion, rest...); });
   }

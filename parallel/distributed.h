@@ -54,7 +54,7 @@ class Distributed {
 
   // The group, unless this is its only rank.
   std::optional<parallel::ProcessGroup> peers() const;
-  int dim() const;
+  const parallel::DistributedOptions& options() const;
   // The whole loss, from this rank's part of it.
   Tensor sum_parts(const Tensor& part) const;
   // While the result lives, backward passes send no gradients.
@@ -100,7 +100,7 @@ class DistributedDataParallel {
   // A tuple is several inputs or targets. A collective.
   template <class F = Criterion, class Input = Tensor, class Target = Tensor>
   Tensor loss(const F& criterion, const Input& input, const Target& target) {
-    detail::LossJoin join("DistributedDataParallel::loss", distributed_.peers());
+    detail::LossJoin join("DistributedDataParallel::loss", distributed_.options().reduction, distributed_.peers());
     return distributed_.sum_parts(join.part({shard_loss(criterion, input, target, [](const auto&) {})}));
   }
 
@@ -108,10 +108,11 @@ class DistributedDataParallel {
   // passes the same number. Returns the loss.
   template <class F = Criterion, class Input = Tensor, class Target = Tensor>
   Tensor forward_backward(const F& criterion, const Input& input, const Target& target, int micro_batches) {
-    detail::LossJoin join("DistributedDataParallel::forward_backward", distributed_.peers());
+    detail::LossJoin join("DistributedDataParallel::forward_backward", distributed_.options().reduction,
+                          distributed_.peers());
     std::shared_ptr<void> deferred = distributed_.defer();
     return distributed_.sum_parts(
-        detail::accumulate(join, criterion, input, target, micro_batches, distributed_.dim(),
+        detail::accumulate(join, criterion, input, target, micro_batches, distributed_.options().dim,
                            [&](int micro_batch, const auto& inputs, const auto& targets, const auto& show_output) {
                              if (micro_batch + 1 == micro_batches) deferred = nullptr;
                              return std::vector{shard_loss(criterion, inputs, targets, show_output)};

@@ -33,7 +33,7 @@ ShardLoss evaluate(const F& criterion, const Output& output, const Target& targe
 // Lives for one call of loss() or forward_backward().
 class LossJoin {
  public:
-  explicit LossJoin(const char* operation, std::optional<parallel::ProcessGroup> group = {});
+  LossJoin(const char* operation, Reduction reduction, std::optional<parallel::ProcessGroup> group = {});
   ~LossJoin();
 
   // This rank's part of the whole loss, from the losses of its shards. It is on the first shard's device, unless told.

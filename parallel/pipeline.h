@@ -17,6 +17,7 @@ struct PipelineOptions {
   Schedule schedule = Schedule::one_f_one_b;
   std::vector<int> balance{};  // layers per device; empty: even by parameter bytes
   bool checkpoint = false;     // a stage keeps only a micro-batch's input, and computes the rest again in backward
+  Reduction reduction = Reduction::mean;  // sum: in the criterion, the micro-batches' undivided sums add up
 };
 
 }  // namespace shoal::parallel

@@ -66,9 +66,8 @@ class Pass {
     plan();
     tell_observers();
     if (listening()) report([&](Listener& listener) { listener.graph(order_); });
-    const Formula* loss = observers_.empty() ? formula_of(roots_[0].tensor) : nullptr;
     for (Root& root : roots_)
-      accumulate(steps_.at(root.edge.node.get()).grads[root.edge.slot], std::exchange(root.grad, {}).detach());
+      accumulate(steps_.at(root.edge.node.get()).grads[root.edge.slot], constant_of(std::exchange(root.grad, {})));
     FirstFailure failure;
     fork_join(threads_.size(), [&](std::size_t i) {
       if (failure.guard([&] { run_nodes_of(threads_[i]); })) return;
@@ -77,10 +76,7 @@ class Pass {
     });
     failure.rethrow();
     for (const auto& observer : observers_) observer->finish();
-    for (Node* node : loss != nullptr && loss->of_shard ? std::span(order_) : std::span<Node*>()) {
-      const Leaf* leaf = node->as_leaf();
-      if (leaf != nullptr && leaf->holds_rows && leaf->grad.defined()) mark_gradient(leaf->grad, *loss);
-    }
+    if (observers_.empty()) mark_gradients(order_, roots_[0].tensor);
   }
 
   bool on_one_thread() const { return threads_.size() == 1; }

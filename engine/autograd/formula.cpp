@@ -1,4 +1,5 @@
 #include "engine/autograd/formula.h"
+#include "engine/copy.h"
 
 #include <cmath>
 
@@ -31,12 +32,17 @@ std::shared_ptr<Scope> loss_scope() {
   return scope;
 }
 
-// The sum that a divisor such as clamp(sum(mask), 1, ...) or sum(mask) + eps guards against being 0.
-Tensor sum_behind(const Tensor& tensor) {
-  const Formula* formula = formula_of(tensor);
-  if (formula == nullptr || tensor.requires_grad()) return {};
-  if (formula->guarded_sum.defined()) return formula->guarded_sum;
-  return formula->is_sum ? tensor.detach() : Tensor();
+// Attaches a changed copy of the tensor's formula.
+template <class Change>
+void amend(const Tensor& tensor, const Formula& formula, const Change& change) {
+  const auto copy = std::make_shared<Formula>(formula);
+  change(*copy);
+  attach(tensor, copy);
+}
+
+// Inside a strategy's call every shard is marked, so what is not is of the weights.
+bool may_be_of_shard(const Tensor& tensor, std::int64_t rows) {
+  return tensor.defined() && rows > 1 && impl(tensor).reduced_rows == rows && !task_context().scope;
 }
 
 bool mixes_shard_and_weights(const Formula& formula) {
@@ -69,7 +75,9 @@ Formula::~Formula() {
 const Formula* formula_of(const Tensor& tensor) {
   if (!tensor.defined()) return nullptr;
   const TensorImpl& self = impl(tensor);
-  if (!self.formula || self.formula_version != self.storage->version) return nullptr;
+  // A write, as for a log, does not change the graph behind a tensor.
+  const bool has_graph = self.requires_grad && self.edge.node->kind != NodeKind::leaf;
+  if (!self.formula || (self.formula_version != self.storage->version && !has_graph)) return nullptr;
   return self.formula->apply && !self.requires_grad && self.formula->scope.expired() ? nullptr : self.formula.get();
 }
 
@@ -102,21 +110,51 @@ void mark_gradient(const Tensor& grad, const Formula& loss) {
                           : std::make_shared<Formula>(loss));
 }
 
+void mark_gradients(std::span<Node* const> order, const Tensor& loss) {
+  const Formula* formula = formula_of(loss);
+  Formula joined;  // every rank has the whole loss, so each copy counts alike
+  joined.of_shard = true;
+  joined.count = Count{Count::Kind::items};
+  if (!is_of_shard(formula) && std::ranges::count(order, NodeKind::collective, &Node::kind) == 0) return;
+  for (Node* node : order) {
+    const Leaf* leaf = node->as_leaf();
+    if (leaf != nullptr && leaf->holds_rows && leaf->grad.defined())
+      mark_gradient(leaf->grad, is_of_shard(formula) ? *formula : joined);
+  }
+}
+
+void mark_joined(const Tensor& total, const Formula* own) {
+  impl(total).reduced_rows = 0;
+  if (own == nullptr || total.requires_grad() || total.numel() != 1 || !own->count) return;
+  if (own->count->kind != Count::Kind::sum || own->count->scale != 1) return;
+  amend(total, Formula(), [](Formula& formula) {
+    formula.count = Count{};
+    formula.is_sum = formula.is_joined = true;
+  });
+}
+
 void follow_batch(std::string_view op, NodeKind kind, std::span<const Tensor> outputs, std::span<const Tensor> inputs) {
   if (task_context().in_backward) return;
   BatchMark batch;
   std::shared_ptr<const Formula> nonlinear;
+  std::int64_t reduced_rows = 0;
   for (const Tensor& input : inputs) {
     if (!input.defined()) continue;
     const BatchMark& own = impl(input).batch;
     if (own.place > batch.place) batch = own;
+    reduced_rows = std::max(reduced_rows, impl(input).reduced_rows);
     const Formula* formula = formula_of(input);
     if (!is_of_shard(formula) || nonlinear) continue;
     nonlinear = is_nonlinear(formula) ? impl(input).formula : nonlinear_by(op, formula->rows);
   }
+  const auto is_statistic = [&](const Tensor& input) { return may_be_of_shard(input, batch.rows); };
+  if (!nonlinear && batch.is_shard() && std::ranges::any_of(inputs, is_statistic))
+    nonlinear = nonlinear_by(op, batch.rows);
   const bool joined = kind == NodeKind::collective;
+  if (LossScope* scope = joined ? innermost<LossScope>() : nullptr) scope->joined = true;
   for (const Tensor& output : outputs) {
     impl(output).batch = joined ? BatchMark{BatchMark::whole} : batch;
+    if (reduced_rows != 0 && !joined && !nonlinear && !batch.is_shard()) impl(output).reduced_rows = reduced_rows;
     attach(output, joined ? nullptr : nonlinear);
   }
 }
@@ -133,6 +171,8 @@ void mark_term(const Tensor& out, const Tensor& x, Count count) {
   const auto formula = std::make_shared<Formula>();
   formula->of_shard = depends_on_shard(x) || depends_on_shard(out);
   formula->is_sum = count.kind == Count::Kind::sum || count.kind == Count::Kind::library_sum;
+  if (count.kind == Count::Kind::library_sum && impl(out).batch.place == BatchMark::whole)
+    count.kind = Count::Kind::sum;
   if (formula->is_sum && is_partial(x)) impl(out).storage->is_partial = true;
   formula->rows = rows_behind(impl(out).batch.is_shard() ? out : x);
   formula->counts_vary = count.tensor.defined();
@@ -145,20 +185,52 @@ void mark_nonlinear(const Tensor& out, const char* op) {
   if (depends_on_shard(out) && !is_nonlinear(formula_of(out))) attach(out, nonlinear_by(op, rows_behind(out)));
 }
 
-void mark_written(const char* op, const Tensor& target, const Tensor& source) {
-  const bool holds_statistic = is_of_shard(formula_of(source)) || is_of_shard(formula_of(target));
+void mark_reduced(const Tensor& out, const Tensor& x) {
+  if (x.dim() > 0 && !x.requires_grad() && impl(x).batch.place == BatchMark::unknown && !task_context().scope &&
+      !task_context().in_backward)
+    impl(out).reduced_rows = x.size(0);
+}
+
+void mark_product(const Tensor& out, const Tensor& a, const Tensor& b) {
+  const auto lies = [](const Tensor& x, BatchMark::Place place, int dim) {
+    return impl(x).batch.place == place && x.size(dim) == impl(x).batch.rows;
+  };
+  if (lies(a, BatchMark::inner, 1) && lies(b, BatchMark::first, 0)) mark_nonlinear(out, "matmul");
+  if (lies(a, BatchMark::first, 0) && lies(b, BatchMark::inner, 1)) mark_nonlinear(out, "matmul");
+}
+
+void mark_detached(const Tensor& out, const Tensor& x) {
+  const Formula* formula = formula_of(x);
+  if (formula == nullptr) return;
+  if (!formula->apply) return attach(out, impl(x).formula);
+  mark_linear(out, {&x, 1}, {}, [](const std::vector<Tensor>& terms) { return terms[0].detach(); });
+}
+
+void mark_written(const char* op, const Tensor& target, const Tensor& source, bool adds) {
+  const Formula *before = formula_of(target), *given = formula_of(source);
   mark_changed(target);
-  if (holds_statistic) attach(target, nonlinear_by(op, rows_behind(source)));
+  if (target.requires_grad()) return;
+  if (adds && given != nullptr && given->is_sum && !given->apply && (before == nullptr || before->is_sum)) {
+    attach(target, impl(source).formula);  // a running count
+  } else if (is_of_shard(given) || is_of_shard(before)) {
+    attach(target, nonlinear_by(op, rows_behind(source)));
+  }
+}
+
+void mark_added(const Tensor& out, double number) {
+  const Formula* formula = formula_of(out);
+  if (formula != nullptr && formula->is_sum && !out.requires_grad() && number > 0 && number <= 1)
+    amend(out, *formula, [&](Formula& sum) { sum.added += number; });
 }
 
 void mark_bounded(const Tensor& out, const Tensor& x) {
-  const Tensor sum = sum_behind(x);
-  if (!sum.defined() || out.numel() != 1 || out.requires_grad()) return;
-  const Formula* made = formula_of(out);
-  const auto formula = made != nullptr ? std::make_shared<Formula>(*made) : std::make_shared<Formula>();
-  if (made == nullptr) formula->count = Count{};
-  formula->guarded_sum = sum;
-  attach(out, formula);
+  const Formula *sum = formula_of(x), *made = formula_of(out);
+  if (sum == nullptr || !sum->is_sum || out.numel() != 1 || out.requires_grad()) return;
+  amend(out, made != nullptr ? *made : Formula(), [&](Formula& formula) {
+    if (made == nullptr) formula.count = Count{};
+    formula.unclamped = constant_of(x);
+    formula.is_joined = sum->is_joined;
+  });
 }
 
 void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Factor& by, Formula::Apply apply) {
@@ -170,23 +242,32 @@ void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Fact
   formula->terms = 0;
   formula->is_sum = true;
   const Formula* chosen = nullptr;  // the operand that stands for all, where they are not kept
-  int followed = 0;
+
   for (const Tensor& operand : operands) {
     const Formula* own = formula_of(operand);
-    if (own != nullptr && operands.size() == 1 && own->guarded_sum.defined()) mark_bounded(out, operand);
-    if (is_nonlinear(own) || (impl(operand).batch.is_shard() && operand.numel() != 1)) return;
+    if (own != nullptr && operands.size() == 1 && own->unclamped.defined() && !out.requires_grad()) {
+      return amend(out, *own, [&](Formula& guarded) {
+        guarded.unclamped = constant_of(apply({own->unclamped}));
+        guarded.is_joined = guarded.is_joined && !factor.defined();
+      });
+    }
+    if (is_nonlinear(own) || (impl(operand).batch.is_shard() && operand.dim() != 0)) return;
     formula->of_shard = formula->of_shard || depends_on_shard(operand);
     if (own == nullptr) continue;
     formula->terms += own->terms;
     formula->counts_vary = formula->counts_vary || own->counts_vary;
     formula->is_sum = formula->is_sum && own->is_sum && (!own->count || own->count->kind >= Count::Kind::sum);
-    formula->guarded_sum = ++followed == 1 ? sum_behind(operand) : Tensor();
+
     if (chosen == nullptr || (own->of_shard && !chosen->of_shard)) chosen = own;
   }
   // Centering weights on their mean, say, makes no term, and must not keep large tensors alive.
   if (chosen == nullptr || depends_on_shard(factor) || (!formula->of_shard && out.numel() > formula->terms)) return;
 
+  if (chosen->of_shard && may_be_of_shard(factor, chosen->rows)) return;
+
   formula->rows = chosen->rows;
+  formula->is_joined = chosen->is_joined && !factor.defined();
+  formula->added = operands.size() == 1 ? chosen->added * by.number.value_or(1) : 0;
   formula->may_be_mean = formula->is_sum && may_divide_by(formula->rows, by);
   const bool one_term = operands.size() == 1 && chosen->count && !(factor.defined() && factor.requires_grad());
   const std::shared_ptr<Scope> scope = one_term || out.requires_grad() ? nullptr : loss_scope();
@@ -198,6 +279,7 @@ void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Fact
     formula->count = chosen->count.value_or(Count{});
     formula->is_sum = chosen->is_sum;
     formula->terms = 1;
+    formula->count->scale *= by.number.value_or(1);
     formula->may_be_mean = formula->may_be_mean || chosen->may_be_mean;
     if (factor.defined() && formula->count->kind == Count::Kind::library_sum) formula->count->kind = Count::Kind::sum;
   }
@@ -207,7 +289,7 @@ void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Fact
 void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::optional<double> number) {
   const Formula *above = formula_of(a), *below = formula_of(b);
   if (task_context().in_backward || is_partial(a) || b.requires_grad() || is_nonlinear(above)) return;
-  if (is_nonlinear(below) && !below->guarded_sum.defined()) return;
+  if (is_nonlinear(below) && !below->unclamped.defined()) return;
   // A sum over a divisor; a number made from the rows in another way over a sum; or a mean over another mean.
   const bool of_rows = above == nullptr && impl(a).batch.is_shard() && a.dim() == 0 && below != nullptr;
   const bool of_means = above != nullptr && above->count && !above->count->tensor.defined() && below != nullptr &&
@@ -223,14 +305,23 @@ void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::opt
   }
   formula->rows = rows_behind(a);
   Count count = above != nullptr && above->count ? *above->count : Count{};
-  count.kind = number && count.kind != Count::Kind::items ? Count::Kind::doubtful : Count::Kind::items;
+  // A tensor that comes from no reduction, such as a buffer, is a constant like any number.
+  const bool is_constant =
+      below == nullptr && !depends_on_shard(b) && impl(b).reduced_rows == 0 && count.kind >= Count::Kind::sum;
+  count.kind = (number || is_constant) && count.kind != Count::Kind::items ? Count::Kind::doubtful : Count::Kind::items;
   count.number *= number.value_or(1);
   const auto rows = static_cast<double>(formula->rows);
   if (number && *number >= rows && *number == std::floor(*number) && count.divisor != rows)
     count.divisor = *number == count.elements ? rows : *number;
-  if (!number) count.tensor = b.detach();
-  if (!number) count.of_shard = depends_on_shard(b);
-  if (!number && below != nullptr) count.zero_where = below->guarded_sum;
+  if (!number) {
+    count.tensor = copy_of(b);  // the user may go on to all-reduce it for a log
+    count.of_shard = depends_on_shard(b);
+  }
+  if (!number && below != nullptr) {
+    count.unclamped = below->unclamped;
+    count.added = below->added;
+    count.is_joined = below->is_joined;
+  }
   formula->is_sum = !of_means;
   formula->counts_vary = count.tensor.defined();
   formula->count = std::move(count);

@@ -24,11 +24,17 @@ struct Count {
   };
   Kind kind = Kind::sum;
   double number = 1;
-  Tensor tensor{};        // a scalar that stays on its device
-  Tensor zero_where{};    // the count is 0 if this is, as when `tensor` is clamp(zero_where, 1, ...)
-  bool of_shard = false;  // `tensor` was computed from a tensor that is marked as a shard
-  double elements = 0;    // that were reduced
-  double divisor = 0;     // a part of `number` that could count the shard's items; its rows, for `elements`
+  Tensor tensor{};         // a scalar that stays on its device
+  bool of_shard = false;   // `tensor` was computed from a tensor that is marked as a shard
+  bool is_joined = false;  // `tensor` is a sum over all shards
+
+  // A guard against a count of 0 applies once to the whole batch, and not to each shard.
+  Tensor unclamped{};  // if `tensor` is clamp(unclamped, 1, ...)
+  double added = 0;    // if it is a sum plus this small number
+
+  double scale = 1;     // the product of the numbers that the term has been multiplied by
+  double elements = 0;  // that were reduced
+  double divisor = 0;   // a part of `number` that could count the shard's items; its rows, for `elements`
 };
 
 // One of three things: a term with its count, a linear function of `operands`, or the mark of a non-linear op.
@@ -48,14 +54,17 @@ struct Formula {
   bool may_be_mean = false;  // it has a factor that could be 1 / rows, which would make a mean of a sum
   bool counts_vary = false;  // a count is a tensor, and so need not follow the rows
   std::int64_t terms = 1;
-  std::int64_t rows = 1;       // of the shard, which serve where no count is known
-  Tensor guarded_sum;          // the sum, if this is clamp(sum) or sum + eps
+  std::int64_t rows = 1;  // of the shard, which serve where no count is known
+  Tensor unclamped;       // as in Count, for when this becomes a divisor
+  double added = 0;
+  bool is_joined = false;
   std::weak_ptr<Scope> scope;  // the LossScope in which it was made, if it has no graph
 };
 
 // Without a graph, a formula keeps its operands only inside one of these. So a running total keeps no history.
 struct LossScope : Scope {
   bool counting = false;  // only the counts are wanted, so a costly loss need not be computed
+  bool joined = false;    // a collective has run inside
 };
 
 // Null if it has none, or has been changed in place since. One with no graph that is left from an earlier loss() is a
@@ -73,6 +82,11 @@ void set_batch(const Tensor& tensor, BatchMark mark);
 // `grad` is the gradient of `loss` by a shard's rows. A pass that goes on from it needs the loss's count.
 void mark_gradient(const Tensor& grad, const Formula& loss);
 
+// The same for the leaves that hold rows, after a pass from `loss` that no strategy has weighted.
+void mark_gradients(std::span<Node* const> order, const Tensor& loss);
+// `total` now holds the sum over all shards of what `own` was.
+void mark_joined(const Tensor& total, const Formula* own);
+
 // The rest is for ops, after record(). That has taken the op for a non-linear one that leaves the batch in place.
 
 // Whether a reduction of `x` over these dimensions is one over the batch.
@@ -80,12 +94,19 @@ bool reduces_batch(const Tensor& x, bool first_dimension, bool all_dimensions);
 // `out` is a reduction of `x` over the batch.
 void mark_term(const Tensor& out, const Tensor& x, Count count);
 void mark_nonlinear(const Tensor& out, const char* op);
+// `out` comes from all of x's rows, which may or may not be a shard's.
+void mark_reduced(const Tensor& out, const Tensor& x);
+// `out` is the product of two matrices, which may sum over the rows, or pair them.
+void mark_product(const Tensor& out, const Tensor& a, const Tensor& b);
+void mark_detached(const Tensor& out, const Tensor& x);
+// `out` is a tensor plus this number.
+void mark_added(const Tensor& out, double number);
 // `out` is a / b. `number` is b's value, if the user gave that as a number.
 void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::optional<double> number);
 // `out` is x, kept within bounds.
 void mark_bounded(const Tensor& out, const Tensor& x);
 // mark_changed(target), for an op in place that has read `source`.
-void mark_written(const char* op, const Tensor& target, const Tensor& source);
+void mark_written(const char* op, const Tensor& target, const Tensor& source, bool adds = false);
 // The batch is no longer the first dimension of `out`.
 inline Tensor move_batch(Tensor out, BatchMark::Place place) {
   if (impl(out).batch.place == BatchMark::first) impl(out).batch.place = place;

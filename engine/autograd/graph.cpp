@@ -72,7 +72,7 @@ Saved::Saved(const Tensor& tensor, bool needed) {
   if (!needed || !context.recording || !tensor.defined()) return;
   if (context.checkpoint) recompute_ = context.checkpoint->save(tensor);
   if (recompute_) return;
-  tensor_ = tensor.detach();
+  tensor_ = constant_of(tensor);
   version_ = impl(tensor).storage->version;
 }
 
@@ -99,7 +99,7 @@ void note_op(std::string_view name, NodeKind kind, std::span<const Tensor> outpu
   for (const Tensor& input : inputs) {
     if (!input.defined()) continue;
     const TensorImpl& self = impl(input);
-    knows_batch = knows_batch || self.formula || self.batch.place != BatchMark::unknown;
+    knows_batch = knows_batch || self.formula || self.reduced_rows != 0 || self.batch.place != BatchMark::unknown;
     if (listening() && self.requires_grad && self.edge.node->as_leaf()) report_role(input, Role::parameter);
   }
   if (knows_batch) follow_batch(name, kind, outputs, inputs);
@@ -164,7 +164,8 @@ void Tensor::set_grad(const Tensor& grad) const {
     require(grad.shape() == shape() && grad.dtype() == dtype() && grad.device() == device(),
             "set_grad: the gradient is {} {} on {}, but the tensor is {} {} on {}.", grad.dtype(), grad.shape(),
             grad.device(), dtype(), shape(), device());
-    kept = detail::is_expanded(grad) ? detail::copy_of(grad) : grad.detach();  // later passes add to it in place
+    kept = detail::is_expanded(grad) ? detail::copy_of(grad)
+                                     : detail::constant_of(grad);  // later passes add to it in place
   }
   detail::Leaf& leaf = detail::leaf_of("set_grad", *this);
   const std::lock_guard lock(leaf.mutex);
@@ -197,7 +198,7 @@ Tensor autograd::function(std::string name, const std::vector<Tensor>& inputs, s
     output = forward();
   }
   require(output.defined(), "{}: forward returned an undefined tensor.", name);
-  output = output.detach();  // it may be one of the inputs
+  output = detail::constant_of(output);  // it may be one of the inputs
   std::vector<detail::Saved> saved(inputs.begin(), inputs.end());
   auto gradient = [saved = std::move(saved), result = detail::Saved(output), backward = std::move(backward)](
                       detail::Gradients& grads, const detail::Node& /*node*/) {

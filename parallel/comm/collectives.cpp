@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "engine/autograd/formula.h"
 #include "engine/autograd/graph.h"
 #include "engine/copy.h"
 #include "engine/runtime/recorder.h"
@@ -67,7 +68,10 @@ void write_back(const Tensor& tensor, const Tensor& stage) {
 }
 
 // All ranks now hold the same values, as when the user has summed a gradient by hand.
-void mark_whole(const Tensor& tensor) { impl(tensor).storage->is_partial = false; }
+void mark_whole(const Tensor& tensor) {
+  impl(tensor).storage->is_partial = false;
+  impl(tensor).reduced_rows = 0;
+}
 
 class AllReduce {
  public:
@@ -80,7 +84,8 @@ class AllReduce {
     require(op != ReduceOp::mean || is_floating(tensor.dtype()),
             "all_reduce: the mean of {} tensors would be rounded. Convert with to(DType::float32), or take the sum.",
             tensor.dtype());
-    tensor_ = tensor.detach();
+    given_ = tensor;
+    tensor_ = constant_of(tensor);
     stage_ = group.size() == 1 ? tensor_ : staged(tensor_, reduced_as(tensor.dtype()), group.device());
   }
 
@@ -93,14 +98,16 @@ class AllReduce {
 
   void finish() {
     if (op_ == ReduceOp::mean) stage_ /= group_->size();
+    const Formula* own = op_ == ReduceOp::sum && group_->size() > 1 ? formula_of(given_) : nullptr;
     write_back(tensor_, stage_);
-    mark_whole(tensor_);
+    mark_whole(given_);
+    mark_joined(given_, own);
   }
 
  private:
   Group* group_;
   ReduceOp op_;
-  Tensor tensor_, stage_;
+  Tensor given_, tensor_, stage_;
 };
 
 // Whether any rank's note says that it records a gradient.
@@ -259,10 +266,12 @@ Work ProcessGroup::all_reduce_async(Tensor tensor, ReduceOp op) const {
 
 Tensor ProcessGroup::all_sum(const Tensor& tensor) const {
   const auto [total, any_tracked] = sum_all(*group_, "all_sum", tensor);
-  return record(
+  Tensor out = record(
       "all_sum", total, {joining_backward(tensor, any_tracked)},
       [group = group_](const Tensor& grad) { return Gradients{sum_all(*group, "all_sum's gradient", grad).first}; },
       NodeKind::collective);
+  if (size() > 1) mark_joined(out, formula_of(tensor));
+  return out;
 }
 
 void ProcessGroup::broadcast(Tensor tensor, int root) const {

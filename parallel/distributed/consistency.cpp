@@ -14,7 +14,7 @@ namespace shoal::detail {
 namespace {
 
 constexpr std::uint64_t passes_that_hash_input = 2;  // few, since it waits for a GPU
-constexpr std::size_t most_input_hashes = 8;
+
 constexpr std::int64_t sample_length = 16;
 
 // Enough to tell two tensors apart, without sending them.
@@ -90,7 +90,7 @@ struct Consistency::Fingerprint {
   std::uint64_t earlier_gradients;  // a newly wrapped parameter has a gradient
   Digest sample;
   BatchPlace batch;
-  std::array<std::uint64_t, most_input_hashes> inputs;
+  std::uint64_t inputs;  // a hash
   std::uint64_t sample_is_late = 0;
 };
 
@@ -144,7 +144,7 @@ void Consistency::take_sample() {
 std::string Consistency::fingerprint(std::span<const std::uint64_t> input_hashes) {
   Fingerprint own{highest_lr_, lowest_lr_, std::exchange(steps_, 0),          0, 0,
                   0,           {},         std::exchange(latest_batch(), {}), {}};
-  std::ranges::copy(input_hashes.first(std::min(input_hashes.size(), most_input_hashes)), own.inputs.begin());
+  for (const std::uint64_t hash : input_hashes) own.inputs = own.inputs * 31 + hash;
   note_writes(own);
   if (sample_) {
     const std::optional<std::vector<double>> values = sample_();
@@ -198,9 +198,8 @@ void Consistency::compare(std::span<const std::string_view> fingerprints) {
          "every rank.",
          name(first), first.steps, name(*other), other->steps);
   }
-  for (std::size_t call = 0; call < most_input_hashes; ++call) {
-    const auto same = [&](const Fingerprint& rank) { return rank.inputs[call] == first.inputs[call]; };
-    if (first.inputs[call] == 0 || !std::ranges::all_of(all, same)) continue;
+  // One of several calls may rightly have a shared input, such as the prompts of the classes.
+  if (first.inputs != 0 && std::ranges::count(all, first.inputs, &Fingerprint::inputs) == std::ssize(all)) {
     warn(Warning::same_data,
          "backward: all {} ranks gave DistributedDataParallel the same input, and so do the work of one. Give the "
          "DataLoader .rank and .world_size, and draw noise after manual_seed(seed + group.rank()).",

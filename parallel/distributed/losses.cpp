@@ -1,6 +1,7 @@
 #include "parallel/losses.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "engine/autograd.h"
 #include "engine/copy.h"
@@ -41,14 +42,16 @@ ShardLoss evaluate_criterion(const Criterion& criterion, const Tensor& output, c
   if (!count_of) return {criterion(output, target)};
   const Tensor given = count_of(target);
   require(given.numel() == 1, "Criterion: the count has shape {}, but must be one number.", given.shape());
-  const Tensor count = given.detach().reshape({}).to(output.device());
+  const Tensor count = constant_of(given).reshape({}).to(output.device());
+  if (const LossScope* scope = innermost<LossScope>(); scope != nullptr && scope->counting)
+    return {filled({}, 0, output.dtype(), output.device()), count};
   // A user's mean over no items divides by zero. Masking the output stops that NaN on its way back.
   return {criterion(masked_fill(output, count == 0, 0), target), count};
 }
 
 struct LossJoin::State {
-  State(const char* name, const std::optional<parallel::ProcessGroup>& of)
-      : operation(name), group(of ? GroupAccess::group(*of) : nullptr) {}
+  State(const char* name, Reduction sums, const std::optional<parallel::ProcessGroup>& of)
+      : operation(name), reduction(sums), group(of ? GroupAccess::group(*of) : nullptr) {}
 
   std::vector<Shares> shares_among_ranks(std::span<const Tally> own) const {
     if (!group) return shares_of(operation, own);
@@ -62,7 +65,8 @@ struct LossJoin::State {
   Tensor sum_of(const std::vector<ShardLoss>& shards, Device device, const SharesFor& shares_for) const {
     std::vector<Terms> terms;
     std::vector<Tally> tallies;
-    for (const ShardLoss& shard : shards) tallies.push_back(terms.emplace_back(shard.loss, shard.count).tally());
+    for (const ShardLoss& shard : shards)
+      tallies.push_back(terms.emplace_back(shard.loss, shard.count, reduction).tally());
     const std::vector<Shares> shares = shares_for(tallies);
     if (shards.size() == 1) return terms[0].weighted(shares[0]).to(device);
     // If each loss is one mean with its share on a GPU, all are weighted at once, in as many launches as one takes.
@@ -81,19 +85,24 @@ struct LossJoin::State {
 
   // The counts that the criterion gave beforehand must be the true ones, up to a factor for each term.
   void check_plan(int micro_batch, std::span<const Tally> shards) {
-    const Tally& plan = planned[micro_batch];
+    Tally& plan = planned[micro_batch];
+    if (plan.terms.empty()) {
+      plan = shards[0];
+      for (Tally::Term& term : plan.terms) term.count = rows[micro_batch];
+    }
     factors.resize(plan.terms.size());
     bool holds = true;
     for (std::size_t k = 0; k < plan.terms.size() && holds; ++k) {
       double count = 0;
       for (const Tally& shard : shards) {
         holds = holds && shard.terms.size() == plan.terms.size();
-        count += holds ? shard.terms[k].count : 0;
+        count += holds ? shard.terms[k].count - shard.terms[k].excess : 0;
       }
       const Tally::Term& term = plan.terms[k];
       if (term.rule != Tally::Rule::by_count || term.on_gpu || !term.of_shard) continue;
-      if (factors[k] == 0 && term.count != 0) factors[k] = count / term.count;
-      holds = holds && std::abs(count - factors[k] * term.count) <= 1e-5 * std::abs(count);
+      const double expected = term.count - term.excess;
+      if (factors[k] == 0 && expected != 0) factors[k] = count / expected;
+      holds = holds && std::abs(count - factors[k] * expected) <= 1e-5 * std::abs(count);
     }
     if (!holds) warn_of_unknown_counts();
   }
@@ -107,21 +116,23 @@ struct LossJoin::State {
   }
 
   const char* operation;
+  Reduction reduction;
   std::shared_ptr<Group> group;
   std::shared_ptr<LossScope> scope = std::make_shared<LossScope>();
   Scoped<std::shared_ptr<Scope>> inside = enter(scope);
 
   std::vector<Tally> planned;  // by micro-batch; none if there is only one
   std::vector<Shares> planned_shares;
-  std::vector<double> factors;
+  std::vector<double> rows, factors;  // by micro-batch; by term
+  bool retains_graph = false;         // the input has one, which every micro-batch runs through
   bool counts_unknown = false;
   Tensor items;  // over the micro-batches so far, if their count is a tensor
   bool several_counts = false;
   Tensor total;
 };
 
-LossJoin::LossJoin(const char* operation, std::optional<parallel::ProcessGroup> group)
-    : state_(std::make_unique<State>(operation, group)) {}
+LossJoin::LossJoin(const char* operation, Reduction reduction, std::optional<parallel::ProcessGroup> group)
+    : state_(std::make_unique<State>(operation, reduction, group)) {}
 LossJoin::~LossJoin() = default;
 
 Tensor LossJoin::part(const std::vector<ShardLoss>& shards, std::optional<Device> device) {
@@ -140,11 +151,32 @@ void LossJoin::plan(int micro_batches, const std::function<ShardLoss(int)>& ask)
   const NoGrad no_grad;
   const Scoped stream(generator(), generator());
   for (int i = 0; i < micro_batches; ++i) {
-    const ShardLoss asked = ask(i);
-    const Tally& tally = state.planned.emplace_back(Terms(asked.loss, asked.count).tally());
-    state.counts_unknown = state.counts_unknown || std::ranges::any_of(tally.terms, &Tally::Term::count_is_of_shard);
+    try {
+      const ShardLoss asked = ask(i);
+      const Tally& tally = state.planned.emplace_back(Terms(asked.loss, asked.count, state.reduction).tally());
+      state.counts_unknown = state.counts_unknown || std::ranges::any_of(tally.terms, &Tally::Term::count_is_of_shard);
+    } catch (const std::exception& error) {
+      // The counts are then taken to follow the rows, which only a lone process can check.
+      require(!state.group && std::ssize(state.rows) == i + 1,
+              "{}: asked for its counts beforehand, with an output of zeros, the criterion failed. Pass it as "
+              "Criterion(loss, count). It said: {}",
+              state.operation, error.what());
+      state.planned.emplace_back();
+    }
   }
-  state.planned_shares = state.shares_among_ranks(state.planned);
+  if (asking->joined) {
+    warn(Warning::nonlinear_mean,
+         "{}: the criterion joins the ranks' rows, but those of one micro-batch at a time, so the result is not one "
+         "device's. Use loss(), with checkpoints if memory is short.",
+         state.operation);
+  }
+  if (std::ranges::any_of(state.planned, [](const Tally& tally) { return tally.terms.empty(); })) {
+    const double all = std::accumulate(state.rows.begin(), state.rows.end(), 0.0);
+    for (const double rows : state.rows) state.planned_shares.push_back({{}, rows / all});
+    state.planned.assign(micro_batches, {});
+  } else {
+    state.planned_shares = state.shares_among_ranks(state.planned);
+  }
   if (state.counts_unknown) state.warn_of_unknown_counts();
 }
 
@@ -153,13 +185,13 @@ Tensor LossJoin::part_of(int micro_batch, const std::vector<ShardLoss>& shards) 
   const Formula* formula = formula_of(shards[0].loss);
   const Tensor items =
       shards[0].count.defined() || formula == nullptr || !formula->count ? shards[0].count : formula->count->tensor;
-  if (items.defined()) state.items = state.items.defined() ? (state.items + items).detach() : items;
+  if (items.defined()) state.items = state.items.defined() ? constant_of(state.items + items) : items;
   state.several_counts = !items.defined() && formula != nullptr && formula->counts_vary;
   if (state.planned.empty()) return part(shards);
   return state.sum_of(shards, shards[0].loss.device(), [&](const std::vector<Tally>& own) {
     state.check_plan(micro_batch, own);
     // A lone shard's loss has not been looked at yet, and may come from a non-linear op inside the model.
-    if (own.size() == 1) warn_of_terms(state.operation, own[0]);
+    if (own.size() == 1) warn_if_nonlinear(state.operation, own[0]);
     std::vector<Shares> shares = shares_of(state.operation, own);
     for (Shares& inner : shares) inner = state.planned_shares[micro_batch] * inner;
     return shares;
@@ -169,8 +201,8 @@ Tensor LossJoin::part_of(int micro_batch, const std::vector<ShardLoss>& shards) 
 Tensor LossJoin::backward(const Tensor& part) {
   const Tensor seed = filled({}, 1, part.dtype(), part.device());
   impl(seed).storage->is_partial = state_->group != nullptr;
-  part.backward(seed);
-  return state_->total = state_->total.defined() ? state_->total + part.detach() : part.detach();
+  part.backward(seed, {.retain_graph = state_->retains_graph});
+  return state_->total = state_->total.defined() ? state_->total + constant_of(part) : constant_of(part);
 }
 
 void LossJoin::mark_gradient(const Tensor& grad, std::int64_t rows) const {
@@ -185,13 +217,18 @@ void LossJoin::mark_gradient(const Tensor& grad, std::int64_t rows) const {
 
 void LossJoin::make_placeholders(const std::vector<TensorArgument>& outputs, const std::vector<TensorArgument>& targets,
                                  std::int64_t rows, int dim) const {
+  state_->rows.push_back(static_cast<double>(rows));
   std::optional<Device> device;
+  std::int64_t own_rows = 0;
+  for (const TensorArgument& each : outputs) {
+    if (own_rows == 0 && depends_on_shard(*each.tensor)) own_rows = rows_behind(*each.tensor);
+  }
   for (const TensorArgument& each : outputs) {
     Tensor& output = *each.tensor;
     if (!output.defined()) continue;
     if (!device) device = output.device();
     const Formula* formula = formula_of(output);
-    const std::int64_t own_rows = depends_on_shard(output) ? rows_behind(output) : 0;
+
     Shape shape = output.shape();
     if (formula != nullptr &&
         formula->nonlinear.empty()) {  // a term from inside the model, which can follow only the rows
@@ -204,7 +241,8 @@ void LossJoin::make_placeholders(const std::vector<TensorArgument>& outputs, con
       const auto* found = std::ranges::find(shape, own_rows);
       along = found == shape.end() ? 0 : static_cast<int>(found - shape.begin());
     }
-    if (output.dim() > 0 && own_rows != 0 && output.size(along) % own_rows == 0)
+    if (output.dim() > 0 && own_rows != 0 &&
+        (depends_on_shard(output) ? output.size(along) % own_rows == 0 : output.size(along) == own_rows))
       shape.set(along, output.size(along) / own_rows * rows);
     const BatchMark mark = impl(output).batch;
     output = filled({}, 0, output.dtype(), output.device()).expand(shape);
@@ -212,8 +250,8 @@ void LossJoin::make_placeholders(const std::vector<TensorArgument>& outputs, con
   }
   for (const TensorArgument& each : targets) {
     if (!each.tensor->defined()) continue;
-    *each.tensor = each.tensor->to(device.value_or(each.tensor->device())).detach();
-    set_batch(*each.tensor, {});  // so a count that is marked comes from the output
+    // So a count that is marked comes from the output.
+    *each.tensor = constant_of(each.tensor->to(device.value_or(each.tensor->device())));
   }
 }
 
@@ -224,6 +262,9 @@ std::int64_t LossJoin::cut(const std::vector<TensorArgument>& tensors, int index
   const std::int64_t first = items_before(index, layout.rows, count),
                      rows = items_before(index + 1, layout.rows, count) - first;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const Tensor& tensor = *tensors[i].tensor;
+    if (tensor.defined() && tensor.requires_grad() && impl(tensor).edge.node->as_leaf() == nullptr)
+      state_->retains_graph = true;
     if (layout.dims[i]) *tensors[i].tensor = tensors[i].tensor->narrow(*layout.dims[i], first, rows);
     if (layout.dims[i] && !state_->group) *tensors[i].tensor = as_shard(*tensors[i].tensor, *layout.dims[i]);
   }

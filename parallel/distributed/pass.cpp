@@ -25,11 +25,13 @@ std::shared_ptr<T> require_wrapper(const std::weak_ptr<T>& part) {
 
 // What the graph of a pass holds.
 struct Survey {
-  Survey(Registry& registry, std::span<Node* const> order) : in_graph(registry.parameters().size()) {
+  Survey(Registry& registry, std::span<Node* const> order, const Tensor& loss)
+      : in_graph(registry.parameters().size()) {
     std::unordered_set<const Observer*> calls;
     for (Node* node : order) {
       if (node->kind == NodeKind::collective) ++collectives;
       if (node->kind == NodeKind::own_statistics && !node->observer) bare_batch_norm = true;
+      if (Leaf* leaf = node->as_leaf(); leaf != nullptr && !leaf->observer) note_if_rows(*leaf, loss);
       if (!node->observer) continue;
       if (node->as_leaf() != nullptr) {
         const auto index = registry.index_of(*node);
@@ -43,12 +45,20 @@ struct Survey {
         if (leaf != nullptr && leaf->is_parameter && !leaf->observer) unlisted = leaf;
       }
     }
-    if (calls.empty()) {
-      fail(
-          "backward: the loss uses {}, which is wrapped in DistributedDataParallel, but comes from no call of the "
-          "wrapper. Call the wrapper and not the bare module, and add a penalty on the weights to that loss.",
-          registry.parameters()[std::ranges::find(in_graph, true) - in_graph.begin()].name);
-    }
+    if (!calls.empty()) return;
+    const WrappedParameter& used = registry.parameters()[std::ranges::find(in_graph, true) - in_graph.begin()];
+    require(depends_on_shard(loss),  // as on a detached result of the wrapper
+            "backward: the loss uses {}, which is wrapped in DistributedDataParallel, but comes from no call of the "
+            "wrapper. Call the wrapper and not the bare module, and add a penalty on the weights to that loss.",
+            used.name);
+    reduction = used.wrapping->options.reduction;
+  }
+
+  // A perturbation of the input has a row for each of this rank's, and its gradient is complete.
+  static void note_if_rows(Leaf& leaf, const Tensor& loss) {
+    const Shape& shape = leaf.outputs[0].shape;
+    if (!leaf.is_parameter && depends_on_shard(loss) && count_elements(shape) != 1 && shape[0] == rows_behind(loss))
+      leaf.holds_rows = true;
   }
 
   static void require_one_group(bool same) {
@@ -102,13 +112,14 @@ Terms terms_of(std::span<const Root> roots) {
 // sum(ddp(x)).backward() is a way to try a model out, and asks for no exact scale.
 bool is_sum_of_output(const Root& root) {
   const std::vector<Edge>& inputs = root.edge.node->inputs;
-  return inputs.size() == 1 && inputs[0].node && inputs[0].node->observer && formula_of(root.tensor) != nullptr &&
+  return inputs.size() == 1 && inputs[0].node && inputs[0].node->observer &&
+         inputs[0].node->outputs[inputs[0].slot].shape.size() > 1 && formula_of(root.tensor) != nullptr &&
          formula_of(root.tensor)->count;
 }
 
 void weigh(std::span<Root> roots, const Terms& terms, const Shares& shares) {
   if (const std::optional<Share> share = terms.single(shares)) {
-    for (Root& root : roots) root.grad = times(root.grad.detach(), *share);
+    for (Root& root : roots) root.grad = times(constant_of(root.grad), *share);
     return;
   }
   const Scoped recording(task_context().recording, true);
@@ -128,12 +139,14 @@ void make_partial(const Tensor& parameter, int rank) {
 class RankPass final : public PassObserver {
  public:
   RankPass(std::shared_ptr<Registry> registry, std::span<Node* const> order, std::span<Root> roots)
-      : registry_(std::move(registry)), survey_(*registry_, order) {
+      : registry_(std::move(registry)), survey_(*registry_, order, roots[0].tensor) {
     Group& group = registry_->group();
     std::optional<Terms> terms;
     if (survey_.reduction == Reduction::mean) terms.emplace(terms_of(roots));
     Tally tally = terms ? terms->tally() : Tally();
-    tally.has_plain_sum = tally.has_plain_sum && !is_sum_of_output(roots[0]);
+    for (Tally::Term& term : tally.terms) {
+      if (term.rule == Tally::Rule::undivided && is_sum_of_output(roots[0])) term.rule = Tally::Rule::by_rows;
+    }
 
     const std::vector<std::string> notes = group.exchange(
         "backward", description(),

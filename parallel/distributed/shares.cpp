@@ -1,6 +1,8 @@
 // From all shards' counts to each one's shares.
 #include "parallel/distributed/shares.h"
 
+#include <cmath>
+
 #include "engine/autograd.h"
 #include "engine/copy.h"
 #include "engine/runtime/warn.h"
@@ -21,12 +23,8 @@ void decode_into(std::vector<Tally>& all, std::string_view note) {
   for (Unpacker fields(note); !fields.rest().empty();) {
     Tally& tally = all.emplace_back();
     tally.nonlinear = fields.string();
-    tally.has_plain_sum = fields.read<bool>();
     tally.terms.resize(fields.read<std::size_t>());
-    for (Term& term : tally.terms) {
-      term = {fields.read<Rule>(),   fields.read<bool>(),   fields.read<std::int64_t>(),
-              fields.read<double>(), fields.read<double>(), fields.read<bool>()};
-    }
+    for (Term& term : tally.terms) term = {fields.read<Tally::Facts>()};
   }
 }
 
@@ -44,38 +42,75 @@ bool same_terms(const Tally& a, const Tally& b) {
 struct Total {
   Rule rule;
   double count = 0, rows = 0;
-  bool on_gpu = false;
+  bool on_gpu = false, guarded = false;
+  bool same_counts = true, same_rows = true, same_scales = true, all_divided = true;
 };
+
+constexpr const char* how_to_add_up =
+    "If its sums are meant to add up, give the wrapper {.reduction = Reduction::sum}.";
+
+// Warns of a term whose numbers cannot be those of a mean over each shard's own items.
+void warn_of_count(const char* operation, const Term& lead, const Total& total, std::size_t shards) {
+  const auto rows = static_cast<double>(lead.rows);
+  if (lead.rule == Rule::undivided && (lead.of_shard ? total.same_counts && !(total.all_divided && total.same_rows)
+                                                     : total.same_counts && !total.same_rows)) {
+    warn(Warning::unknown_count,
+         "{}: the loss has a sum over the rows that nothing divides. It is weighted as a mean is, so the result is not "
+         "one device's. Divide it by the shard's own size(0). {}",
+         operation, how_to_add_up);
+  }
+  if (!lead.of_shard) return;
+  const bool is_whole_batch = lead.divisor == total.rows && total.rows != rows;
+  if (lead.rule == Rule::divided && total.same_counts && !total.on_gpu &&
+      (lead.divisor == 0 || !total.same_rows || is_whole_batch)) {
+    warn(Warning::unknown_count,
+         "{}: the loss divides a sum by {} on every shard, of which one has {} of the {} rows. That is no count of a "
+         "shard's items, so the result is not one device's. Divide by the shard's own count, or take mean().",
+         operation, lead.count, lead.rows, total.rows);
+  }
+  if (lead.is_joined && std::abs(lead.scale) != static_cast<double>(shards)) {
+    warn(Warning::unknown_count,
+         "{}: the loss divides this rank's sum by a count of all {} ranks' items. It is weighted as a mean is, so the "
+         "gradient is too small. Divide by this rank's own count.",
+         operation, shards);
+  }
+  if (lead.rule == Rule::by_count && !total.same_scales) {
+    warn(
+        Warning::unknown_count,
+        "{}: a mean in the loss has a factor that differs between the shards, as their number of rows does, so the "
+        "result is not one device's. Leave it out: shards are weighted already. To accumulate, use forward_backward().",
+        operation);
+  }
+}
 
 Total total_of(const char* operation, const std::vector<const Tally*>& shards, std::size_t k) {
   const Term& lead = shards[0]->terms[k];
-  Total total{lead.rule};
-  bool same_counts = true, same_rows = true;
+  Total total{lead.rule, lead.added};
   for (const Tally* shard : shards) {
     const Term& term = shard->terms[k];
-    total.count += term.count;
+    total.count += term.count - term.excess;
     total.rows += static_cast<double>(term.rows);
     total.on_gpu = total.on_gpu || term.on_gpu;
-    same_counts = same_counts && (term.rows == 0 || term.count == lead.count);
-    same_rows = same_rows && (term.rows == 0 || term.rows == lead.rows);
+    total.guarded = total.guarded || term.excess != 0;
+    if (term.rows == 0) continue;
+    total.same_counts = total.same_counts && term.count == lead.count;
+    total.same_rows = total.same_rows && term.rows == lead.rows;
+    total.same_scales = total.same_scales && term.scale == lead.scale;
+    total.all_divided = total.all_divided && term.divisor != 0;
   }
-  if (lead.rule != Rule::if_unequal && lead.rule != Rule::divided) return total;
-  total.rule = same_counts ? Rule::by_rows : Rule::by_count;
-  const bool is_whole_batch = lead.divisor == total.rows && total.rows != static_cast<double>(lead.rows);
-  if (lead.rule == Rule::divided && lead.of_shard && same_counts &&
-      (lead.divisor == 0 || !same_rows || is_whole_batch)) {
-    warn(Warning::unknown_count,
-         "{}: the loss divides a sum by {} on every shard, of which one has {} of the {} rows. That is no count of a "
-         "shard's items, so the result is not one device's. Divide by the shard's own size(0), or take mean().",
-         operation, lead.count, lead.rows, total.rows);
-  }
+  warn_of_count(operation, lead, total, shards.size());
+  if (lead.rule == Rule::if_unequal || lead.rule == Rule::divided || lead.rule == Rule::undivided)
+    total.rule = total.same_counts || !std::isfinite(total.count) ? Rule::by_rows : Rule::by_count;
   return total;
 }
 
 Share share_of(const Term& term, const Total& total, std::size_t shards) {
   if (total.rule == Rule::unweighted || total.on_gpu) return {1};
   const bool by_count = total.rule == Rule::by_count;
-  const double own = by_count ? term.count : static_cast<double>(term.rows), all = by_count ? total.count : total.rows;
+  const double own = by_count ? term.count : static_cast<double>(term.rows), all = !by_count ? total.rows
+                                                                                   : total.guarded
+                                                                                       ? std::max(total.count, own)
+                                                                                       : total.count;
   return {all == 0 ? 1 / static_cast<double>(shards) : own / all};  // with no items at all, NaN as on one device
 }
 
@@ -88,18 +123,29 @@ void share_on_gpus(std::span<const Tally> own, const std::vector<Total>& totals,
   }
   if (terms.empty()) return;
   const NoGrad no_grad;
-  std::vector<Tensor> counts;  // a row for each shard
-  for (std::size_t i = 0; i < own.size(); ++i) {
-    std::vector<Tensor> row;
-    for (const std::size_t k : terms) {
-      const Term term = shares[i].terms.empty() ? Term{} : own[i].terms[k];
-      row.push_back(term.on_gpu ? term.gpu_count.to(own[i].device)
-                                : filled({1, 1}, term.count, DType::float64, own[i].device));
+  const auto table_of = [&](const auto& entry_of) {  // a row for each shard
+    std::vector<Tensor> rows;
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      std::vector<Tensor> row;
+      for (const std::size_t k : terms) {
+        const auto [tensor, number] = entry_of(shares[i].terms.empty() ? Term{} : own[i].terms[k]);
+        row.push_back(tensor.defined() ? tensor.to(own[i].device)
+                                       : filled({1, 1}, number, DType::float64, own[i].device));
+      }
+      rows.push_back(row.size() == 1 ? row[0] : cat(row, 1));
     }
-    counts.push_back(row.size() == 1 ? row[0] : cat(row, 1));
-  }
-  const Tensor table = gather_rows(counts, own[0].device), all = sum(table, 0);
+    return gather_rows(rows, own[0].device);
+  };
+  const auto is_guarded = [](const Term& term) { return term.excess != 0 || term.gpu_excess.defined(); };
+  const bool guarded =
+      std::ranges::any_of(own, [&](const Tally& tally) { return std::ranges::any_of(tally.terms, is_guarded); });
+  const Tensor table = table_of([](const Term& term) { return std::pair(term.gpu_count, term.count); });
+  const auto excess_of = [&](const Term& term) {
+    return std::pair(term.gpu_excess, term.excess - term.added / static_cast<double>(shards));
+  };
+  Tensor all = sum(guarded ? table - table_of(excess_of) : table, 0);
   if (group != nullptr) GroupAccess::handle(group->shared_from_this()).all_reduce(all);
+  if (guarded) all = maximum(all, table);
   const Tensor parts = as_contiguous(masked_fill(table / all, all == 0, 1 / static_cast<double>(shards)));
   for (std::size_t i = 0; i < own.size(); ++i) {
     for (std::size_t j = 0; j < terms.size() && !shares[i].terms.empty(); ++j)
@@ -118,28 +164,21 @@ std::vector<Shares> by_rows_alone(std::span<const Tally> own, std::span<const Ta
 
 }  // namespace
 
-void warn_of_terms(const char* operation, const Tally& tally) {
-  if (!tally.nonlinear.empty()) {
-    warn(Warning::nonlinear_mean,
-         "{}: the loss uses {} on a mean, a sum or an extreme of one shard's rows, which is not that of the whole "
-         "batch, so the result is not one device's. Apply it to the result of loss(), or gather the rows first.",
-         operation, tally.nonlinear);
-  }
-  if (tally.has_plain_sum) {
-    warn(Warning::unknown_count,
-         "{}: the loss has a sum over the rows that nothing divides. It is weighted as a mean is, so the result is not "
-         "one device's. Divide it by the shard's rows, or return a library loss with Reduction::sum as it is. If all "
-         "terms are sums, give DistributedDataParallel {{.reduction = Reduction::sum}} and call backward() on them.",
-         operation);
-  }
+void warn_if_nonlinear(const char* operation, const Tally& tally) {
+  if (tally.nonlinear.empty()) return;
+  warn(Warning::nonlinear_mean,
+       "{}: the loss comes, by {}, from several of one shard's rows at once, as from their mean, sum or extreme. That "
+       "is "
+       "not the whole batch's, so the result is not one device's. Apply it to the result of loss(), or gather the rows "
+       "first.",
+       operation, tally.nonlinear);
 }
 
 std::string encode(std::span<const Tally> own) {
   std::string note;
   for (const Tally& tally : own) {
-    note += pack(tally.nonlinear, tally.has_plain_sum, tally.terms.size());
-    for (const Term& term : tally.terms)
-      note += pack(term.rule, term.of_shard, term.rows, term.count, term.divisor, term.on_gpu);
+    note += pack(tally.nonlinear, tally.terms.size());
+    for (const Tally::Facts& facts : tally.terms) note.append(reinterpret_cast<const char*>(&facts), sizeof facts);
   }
   return note;
 }
@@ -155,7 +194,7 @@ std::vector<Shares> shares_of(const char* operation, std::span<const Tally> own,
   const Tally& lead = *std::ranges::max_element(all, {}, rows_of);
   std::vector<const Tally*> shards{&lead};
   for (const Tally& tally : all) {
-    if (rows_of(tally) != 0) warn_of_terms(operation, tally);
+    if (rows_of(tally) != 0) warn_if_nonlinear(operation, tally);
     if (&tally != &lead && same_terms(tally, lead)) shards.push_back(&tally);
     if (same_terms(tally, lead) || rows_of(tally) == 0) continue;
     warn(Warning::unknown_count,

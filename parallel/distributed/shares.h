@@ -6,11 +6,13 @@
 // A shard is a replica's rows, a rank's or a micro-batch.
 #pragma once
 
+#include <array>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "engine/autograd/formula.h"
+#include "ops/loss.h"
 
 namespace shoal::detail {
 
@@ -22,21 +24,27 @@ struct Tally {
     by_count,    // its share of the counts
     if_unequal,  // the same if the counts differ between shards, and otherwise by rows
     divided,     // the same, for a sum that was divided by a number
+    undivided,   // the same, for a sum whose factor may stand for a divisor
     by_rows,
     unweighted,
   };
-  struct Term {
-    Rule rule = Rule::by_rows;
-    bool of_shard = false;
+  // What the ranks tell each other of a term, as it lies in memory. See Count.
+  struct Facts {
+    double count = 0;
+    double excess = 0, added = 0;  // what a guard has added to the count, and how much of that the whole batch gets
+    double scale = 1, divisor = 0;
     std::int64_t rows = 0;
-    double count = 0, divisor = 0;  // as in Count
-    bool on_gpu = false;            // then the count is `gpu_count`, which only its own shard has
-    Tensor gpu_count{};
+    Rule rule = Rule::by_rows;
+    bool of_shard = false, is_joined = false;
+    bool on_gpu = false;  // then the count is `gpu_count`, which only its own shard has
+    std::array<char, 4> padding{};
+  };
+  struct Term : Facts {
+    Tensor gpu_count{}, gpu_excess{};
     bool count_is_of_shard = false;
   };
   std::vector<Term> terms;
-  std::string nonlinear;       // the op that keeps it from being joined
-  bool has_plain_sum = false;  // a sum over the rows that nothing divides
+  std::string nonlinear;  // the op that keeps it from being joined
   Device device = "cpu";
 };
 
@@ -56,8 +64,8 @@ Tensor times(const Tensor& tensor, const Share& share);
 // A loss, taken apart.
 class Terms {
  public:
-  // With a count, the whole loss is one mean of that many items.
-  explicit Terms(const Tensor& loss, const Tensor& count = {});
+  // With a count, the whole loss is one mean of that many items. With Reduction::sum, sums that nothing divides add up.
+  explicit Terms(const Tensor& loss, const Tensor& count = {}, Reduction reduction = Reduction::mean);
 
   const Tally& tally() const { return tally_; }
   // The share of the whole loss, if one serves.
@@ -77,8 +85,7 @@ class Terms {
   Tally tally_;
 };
 
-// Warns of what keeps one shard's loss from being joined with others.
-void warn_of_terms(const char* operation, const Tally& tally);
+void warn_if_nonlinear(const char* operation, const Tally& tally);
 
 std::string encode(std::span<const Tally> own);
 // The shares of this rank's shards. With a group, `notes` are all ranks' encode(), and it is a collective if a count is

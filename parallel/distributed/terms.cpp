@@ -1,4 +1,5 @@
 // Taking a loss apart into its terms, and putting it together again with each weighted.
+#include <cmath>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -21,28 +22,44 @@ Rule rule_for(const Tensor& term, const Formula* formula, bool is_root) {
     case Count::Kind::doubtful:
       return formula->is_sum ? Rule::divided : Rule::if_unequal;
     case Count::Kind::library_sum:
-      return is_root ? Rule::unweighted : Rule::by_rows;
+      return is_root ? Rule::unweighted : Rule::undivided;
     case Count::Kind::sum:
       break;
   }
-  return Rule::by_rows;
+  return Rule::undivided;
 }
 
 // A count on a GPU stays there, since reading it would make the host wait.
 void set_count(Tally::Term& term, const Count& count) {
-  term.count = count.number;
+  term.count = term.rule == Rule::undivided ? 1 / std::abs(count.scale) : count.number;
+  term.scale = count.scale;
   term.divisor = count.divisor;
+  term.is_joined = count.is_joined;
   term.count_is_of_shard = count.of_shard;
-  if (!count.tensor.defined()) return;
-  if (!count.tensor.device().is_cuda()) {
-    term.count *= count.zero_where.defined() && count.zero_where.item() == 0 ? 0 : count.tensor.item();
+  term.excess = term.added = count.added * count.number;
+  if (!count.tensor.defined() || count.number == 0) return;
+  const Tensor &tensor = count.tensor, &unclamped = count.unclamped;
+  if (!tensor.device().is_cuda()) {
+    term.count *= tensor.item();
+    if (unclamped.defined()) term.excess = term.count - count.number * unclamped.item();
+    if (term.rule == Rule::divided && std::fmod(tensor.item(), static_cast<double>(term.rows)) == 0)
+      term.divisor = tensor.item();
     return;
   }
   const NoGrad no_grad;
+  const auto entry = [&](const Tensor& value) {
+    const Tensor wide = constant_of(value).to(DType::float64).reshape({1, 1});
+    return count.number == 1 ? wide : wide * count.number;
+  };
   term.on_gpu = true;
-  term.gpu_count = count.tensor.detach().to(DType::float64).reshape({1, 1});
-  if (count.number != 1) term.gpu_count = term.gpu_count * count.number;
-  if (count.zero_where.defined()) term.gpu_count = masked_fill(term.gpu_count, count.zero_where == 0, 0);
+  term.gpu_count = entry(tensor);
+  if (unclamped.defined()) term.gpu_excess = term.gpu_count - entry(unclamped);
+}
+
+// In max(count, 1), a 1 may stand for no items. Then nothing has been summed.
+bool has_no_items(const Tally::Term& term, const Tensor& value) {
+  if (term.count != 1 || term.on_gpu || (term.rule != Rule::divided && term.rule != Rule::if_unequal)) return false;
+  return term.rows == 0 || (term.rows != 1 && value.numel() == 1 && !value.device().is_cuda() && value.item() == 0);
 }
 
 const Formula* with_operands(const Tensor& tensor) {
@@ -80,11 +97,13 @@ Shares operator*(const Shares& outer, const Shares& inner) {
   return product;
 }
 
-Terms::Terms(const Tensor& loss, const Tensor& count) {
+Terms::Terms(const Tensor& loss, const Tensor& count, Reduction reduction) {
   tally_.device = loss.device();
   if (count.defined()) {
     pieces_.push_back({loss, 0});
-    set_count(tally_.terms.emplace_back(Tally::Term{Rule::by_count, true, rows_behind(loss)}), {.tensor = count});
+    set_count(
+        tally_.terms.emplace_back(Tally::Term{{.rows = rows_behind(loss), .rule = Rule::by_count, .of_shard = true}}),
+        {.tensor = count});
     return;
   }
   // With a stack of its own, since a loss may be a sum of very many terms.
@@ -102,7 +121,11 @@ Terms::Terms(const Tensor& loss, const Tensor& count) {
     add(path.back().first, path.size() == 1);
     path.pop_back();
   }
-  tally_.has_plain_sum = tally_.has_plain_sum && !may_be_mean;
+  for (Tally::Term& term : tally_.terms) {
+    if (term.rule != Rule::undivided) continue;
+    if (may_be_mean) term.rule = Rule::by_rows;
+    if (reduction == Reduction::sum && term.of_shard) term.rule = Rule::unweighted;
+  }
 }
 
 void Terms::add(const Tensor& tensor, bool is_root) {
@@ -110,13 +133,14 @@ void Terms::add(const Tensor& tensor, bool is_root) {
   const Formula* formula = formula_of(tensor);
   if (with_operands(tensor) != nullptr || (formula == nullptr && !is_root && !depends_on_shard(tensor))) return;
   pieces_.back().term = std::ssize(tally_.terms);
-  Tally::Term& term = tally_.terms.emplace_back(
-      Tally::Term{rule_for(tensor, formula, is_root), depends_on_shard(tensor), rows_behind(tensor)});
+  Tally::Term& term = tally_.terms.emplace_back(Tally::Term{
+      {.rows = rows_behind(tensor), .rule = rule_for(tensor, formula, is_root), .of_shard = depends_on_shard(tensor)}});
   if (formula == nullptr || term.rule == Rule::unweighted) return;
   tally_.nonlinear = formula->nonlinear;
   if (!formula->count) return;
   set_count(term, *formula->count);
-  if (term.rule == Rule::by_rows && term.of_shard && !formula->may_be_mean) tally_.has_plain_sum = true;
+  if (has_no_items(term, tensor)) term.count = 0;
+  if (term.rule == Rule::undivided && formula->may_be_mean) term.divisor = term.count;
 }
 
 std::optional<Share> Terms::single(const Shares& shares) const {

@@ -183,12 +183,14 @@ std::vector<Tensor> Distributed::take_in(const std::vector<TensorArgument>& argu
     if (!tensor.defined()) continue;
     const Tensor given = std::exchange(tensor, tensor.to(state_->group->device()));
     const BatchMark before = impl(tensor).batch;
+    if (argument.whole && !tensor.requires_grad()) tensor = constant_of(tensor);
     if (!state_->registry || argument.whole || tensor.dim() == 0 || before.place == BatchMark::whole) continue;
     const int own_dim =
         dim >= -tensor.dim() && dim < tensor.dim() && tensor.size(dim) == rows.value_or(tensor.size(dim)) ? dim : 0;
     if (!rows) rows = tensor.size(own_dim);
     if (tensor.size(own_dim) != *rows) continue;
     tensor = as_shard(tensor, own_dim);
+    if (*rows > 1 && impl(tensor).reduced_rows == *rows) mark_nonlinear(tensor, "a step before the wrapper");
     Leaf* leaf = given.requires_grad() ? impl(given).edge.node->as_leaf() : nullptr;
     if (leaf != nullptr && !leaf->is_parameter) leaf->holds_rows = true;
     if (!before.is_shard()) data.push_back(tensor);
@@ -243,7 +245,7 @@ std::optional<parallel::ProcessGroup> Distributed::peers() const {
   return state_->registry ? std::optional(state_->handle) : std::nullopt;
 }
 
-int Distributed::dim() const { return state_->wrapping.options.dim; }
+const parallel::DistributedOptions& Distributed::options() const { return state_->wrapping.options; }
 
 // Every rank goes on with the whole loss. The backward pass gives each copy the weight 1 / N, and all_sum's gradient
 // adds those up again, so the loss counts exactly once.

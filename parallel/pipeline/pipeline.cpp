@@ -169,7 +169,7 @@ Tensor Pipeline::run_schedule(const PipelineBatch& batch) {
             operation);
   }
 
-  LossJoin join(operation);
+  LossJoin join(operation, options_.reduction);
   const auto plan = [&](const Tensor& first_output) {
     join.plan(count, [&](int i) {
       std::tuple asked{first_output, parts[i].targets};

@@ -54,9 +54,10 @@ std::vector<std::vector<Tensor>> scatter_tensors(const std::vector<TensorArgumen
   for (std::size_t k = 0; k < tensors.size(); ++k) {
     const Tensor& tensor = *tensors[k].tensor;
     const std::optional<int> along = layout.dims[k];
-    const std::vector<Tensor> parts = along              ? parallel::scatter(tensor, busy, *along)
-                                      : tensor.defined() ? copies_on(tensor, busy)
-                                                         : std::vector<Tensor>(busy.size());
+    const std::vector<Tensor> parts = along ? parallel::scatter(tensor, busy, *along)
+                                      : tensor.defined()
+                                          ? copies_on(tensor.requires_grad() ? tensor : constant_of(tensor), busy)
+                                          : std::vector<Tensor>(busy.size());
     for (std::size_t i = 0; i < parts.size(); ++i)
       shards[i].push_back(along && busy.size() > 1 ? as_shard(parts[i], *along) : parts[i]);
   }
@@ -72,6 +73,24 @@ void warn_if_nonlinear(const char* operation, const Tensor& output) {
        operation, output.shape(), formula->nonlinear);
 }
 
+namespace {
+
+// `part` is the result of the first shard, which has `rows` rows.
+void warn_unless_rows(const Tensor& part, std::int64_t rows, int dim) {
+  const BatchMark::Place place = impl(part).batch.place;
+  const bool in_place =
+      place == BatchMark::row || (place == BatchMark::first && wrap_dim("gather", dim, part.shape()) == 0);
+  const bool elsewhere = !in_place && part.size(dim) != rows && (place != BatchMark::unknown || part.requires_grad());
+  if (!elsewhere) return;
+  warn(Warning::replica_state,
+       "gather: the output {} of forward does not have the batch along dimension {}, so joining the shards' there is "
+       "not "
+       "one device's result. Return it with the batch in that place, or use it in the criterion of loss().",
+       part.shape(), dim);
+}
+
+}  // namespace
+
 void gather_tensors(const std::vector<std::vector<TensorArgument>>& results,
                     const std::vector<TensorArgument>& arguments, Device output_device, int dim) {
   for (std::size_t i = 0; i < results.size(); ++i) {
@@ -85,6 +104,7 @@ void gather_tensors(const std::vector<std::vector<TensorArgument>>& results,
     if (argument.tensor->defined() && impl(*argument.tensor).batch.place > outer.place)
       outer = impl(*argument.tensor).batch;
   }
+  const std::int64_t first_rows = items_before(1, layout_of("gather", arguments, dim, 0).rows, std::ssize(results));
   for (std::size_t k = 0; k < results[0].size(); ++k) {
     std::vector<Tensor> parts;
     for (const std::vector<TensorArgument>& result : results) {
@@ -96,6 +116,7 @@ void gather_tensors(const std::vector<std::vector<TensorArgument>>& results,
     const Tensor& joined = *results[0][k].tensor = parallel::gather(parts, output_device, dim);
     if (parts.size() == 1) continue;
     warn_if_nonlinear("gather", joined);
+    warn_unless_rows(parts[0], first_rows, dim);
     set_batch(joined, outer);
   }
 }
