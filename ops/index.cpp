@@ -24,7 +24,7 @@ Tensor empty_lying_as(const Tensor& like, const Shape& shape) {
 void follow_rows(BatchMark& batch, const std::vector<Tensor>& parts) {
   const bool one_shard = task_context().scope != nullptr;
   const auto has = [](std::int64_t rows) { return [=](const Tensor& part) { return part.size(0) == rows; }; };
-  if (batch.place == BatchMark::row && std::ranges::all_of(parts, has(1)) &&
+  if (batch.place == BatchMark::row && (parts[0].dim() > 1 || std::ranges::all_of(parts, has(1))) &&
       (batch.rows == std::ssize(parts) || (batch.rows == 1 && !one_shard))) {
     batch = {BatchMark::first, std::ssize(parts)};  // the end of a loop over the rows
   } else if (batch.place == BatchMark::first && !one_shard) {

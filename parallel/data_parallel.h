@@ -122,7 +122,7 @@ class DataParallel {
   std::vector<detail::ShardLoss> shard_losses(const F& criterion, const Input& input, const Target& target,
                                               const Show& show_output) {
     const auto shard_loss = [&](M& replica, const std::tuple<Input, Target>& shard, std::size_t i) {
-      const auto output = detail::forward_with(replica, std::get<0>(shard));
+      const auto output = detail::forward_shard(replica, std::get<0>(shard), options_.dim);
       if (i == 0) show_output(output);
       return detail::evaluate(criterion, output, std::get<1>(shard));
     };

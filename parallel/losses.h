@@ -30,6 +30,22 @@ ShardLoss evaluate(const F& criterion, const Output& output, const Target& targe
   }
 }
 
+// The rows of the first argument that is marked as a shard.
+std::optional<std::int64_t> shard_rows(const std::vector<TensorArgument>& arguments);
+// A forward may lose track of the batch, as by moving it away and back. Marks the results that have the shard's rows.
+void mark_rows(const std::vector<TensorArgument>& results, std::int64_t rows, int dim);
+
+// forward_with(), and then that.
+template <class M, class Input>
+auto forward_shard(M& module, const Input& input, int dim) {
+  auto output = forward_with(module, input);
+  std::tuple<Input> arguments(input);
+  std::vector<TensorArgument> results;
+  find_tensors<Search::any>(output, results);
+  if (const auto rows = shard_rows(tensors_in(arguments))) mark_rows(results, *rows, dim);
+  return output;
+}
+
 // Lives for one call of loss() or forward_backward().
 class LossJoin {
  public:

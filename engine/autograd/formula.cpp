@@ -50,10 +50,13 @@ bool mixes_shard_and_weights(const Formula& formula) {
   return formula.of_shard && std::ranges::any_of(formula.operands, of_weights);
 }
 
-bool may_divide_by(std::int64_t rows, const Factor& factor) {
+// 1 / rows, or 1 over as many of the elements as have the rows among their dimensions, or half of that.
+bool may_divide_by_rows(const Formula& sum, const Factor& factor) {
   if (!factor.number) return factor.tensor.defined() && !factor.tensor.requires_grad();
-  const double times = 1 / std::abs(*factor.number * static_cast<double>(rows));
-  return !(std::abs(times - std::round(times)) > 1e-6 * times);
+  const auto rows = static_cast<double>(sum.rows);
+  const auto is_whole = [](double times) { return !(std::abs(times - std::round(times)) > 1e-6 * times); };
+  const double divisor = 1 / std::abs(*factor.number);
+  return is_whole(divisor / rows) && (!sum.count || is_whole(2 * sum.count->elements / divisor));
 }
 
 }  // namespace
@@ -268,7 +271,7 @@ void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Fact
   formula->rows = chosen->rows;
   formula->is_joined = chosen->is_joined && !factor.defined();
   formula->added = operands.size() == 1 ? chosen->added * by.number.value_or(1) : 0;
-  formula->may_be_mean = formula->is_sum && may_divide_by(formula->rows, by);
+  formula->may_be_mean = formula->is_sum && may_divide_by_rows(*chosen, by);
   const bool one_term = operands.size() == 1 && chosen->count && !(factor.defined() && factor.requires_grad());
   const std::shared_ptr<Scope> scope = one_term || out.requires_grad() ? nullptr : loss_scope();
   if (!one_term && (out.requires_grad() || scope)) {
@@ -281,7 +284,8 @@ void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Fact
     formula->terms = 1;
     formula->count->scale *= by.number.value_or(1);
     formula->may_be_mean = formula->may_be_mean || chosen->may_be_mean;
-    if (factor.defined() && formula->count->kind == Count::Kind::library_sum) formula->count->kind = Count::Kind::sum;
+    if (factor.defined() && by.number != 1 && formula->count->kind == Count::Kind::library_sum)
+      formula->count->kind = Count::Kind::sum;
   }
   attach(out, formula);
 }

@@ -49,6 +49,23 @@ ShardLoss evaluate_criterion(const Criterion& criterion, const Tensor& output, c
   return {criterion(masked_fill(output, count == 0, 0), target), count};
 }
 
+std::optional<std::int64_t> shard_rows(const std::vector<TensorArgument>& arguments) {
+  for (const TensorArgument& each : arguments) {
+    if (each.tensor->defined() && impl(*each.tensor).batch.is_shard()) return impl(*each.tensor).batch.rows;
+  }
+  return {};
+}
+
+void mark_rows(const std::vector<TensorArgument>& results, std::int64_t rows, int dim) {
+  for (const TensorArgument& each : results) {
+    Tensor& result = *each.tensor;
+    if (!result.defined() || dim != 0 || result.dim() == 0 || result.size(0) != rows || formula_of(result) != nullptr)
+      continue;
+    const BatchMark::Place place = impl(result).batch.place;
+    if (place != BatchMark::first && place != BatchMark::whole) result = as_shard(result, 0);
+  }
+}
+
 struct LossJoin::State {
   State(const char* name, Reduction sums, const std::optional<parallel::ProcessGroup>& of)
       : operation(name), reduction(sums), group(of ? GroupAccess::group(*of) : nullptr) {}

@@ -59,16 +59,16 @@ void warn_of_count(const char* operation, const Term& lead, const Total& total, 
          "one device's. Divide it by the shard's own size(0). {}",
          operation, how_to_add_up);
   }
-  if (!lead.of_shard) return;
+
   const bool is_whole_batch = lead.divisor == total.rows && total.rows != rows;
-  if (lead.rule == Rule::divided && total.same_counts && !total.on_gpu &&
+  if (lead.rule == Rule::divided && lead.of_shard && total.same_counts && !total.on_gpu &&
       (lead.divisor == 0 || !total.same_rows || is_whole_batch)) {
     warn(Warning::unknown_count,
          "{}: the loss divides a sum by {} on every shard, of which one has {} of the {} rows. That is no count of a "
          "shard's items, so the result is not one device's. Divide by the shard's own count, or take mean().",
          operation, lead.count, lead.rows, total.rows);
   }
-  if (lead.is_joined && std::abs(lead.scale) != static_cast<double>(shards)) {
+  if (lead.is_joined && lead.of_shard && std::abs(lead.scale) != static_cast<double>(shards)) {
     warn(Warning::unknown_count,
          "{}: the loss divides this rank's sum by a count of all {} ranks' items. It is weighted as a mean is, so the "
          "gradient is too small. Divide by this rank's own count.",

@@ -206,6 +206,7 @@ struct Distributed::Call::Entered {
   RankStream stream;
   std::shared_ptr<RankObserver> observer;
   bool saw_rows = false;
+  std::optional<std::int64_t> rows;
 };
 
 Distributed::Call::Call(const Distributed& wrapper, const std::vector<TensorArgument>& arguments)
@@ -221,6 +222,7 @@ Distributed::Call::Call(const Distributed& wrapper, const std::vector<TensorArgu
   scope->observer = observer;
   entered_ = std::make_unique<Entered>(state_, scope);
   entered_->observer = observer;
+  entered_->rows = shard_rows(arguments);
   entered_->saw_rows = std::ranges::any_of(arguments, [](const TensorArgument& argument) {
     return argument.tensor->defined() && impl(*argument.tensor).batch.place != BatchMark::unknown;
   });
@@ -233,6 +235,7 @@ bool Distributed::Call::trains() const { return task_context().recording && stat
 void Distributed::Call::finish(const std::vector<TensorArgument>& results) const {
   if (!entered_) return;
   state_.survey_module();
+  if (entered_->rows) mark_rows(results, *entered_->rows, state_.wrapping.options.dim);
   if (entered_->saw_rows || results.empty()) return;
   // The rows came in where they cannot be seen, as in a struct. The first result stands for them.
   Tensor& output = *results[0].tensor;
@@ -252,6 +255,7 @@ const parallel::DistributedOptions& Distributed::options() const { return state_
 Tensor Distributed::sum_parts(const Tensor& part) const {
   if (!state_->registry) return part;
   Tensor loss = state_->handle.all_sum(part);
+  mark_term(loss, loss, {Count::Kind::items});  // so a factor that differs between the ranks is noticed
   if (state_->wrapping.options.reduction == Reduction::mean) return loss;
   // Under Reduction::sum the pass gives every copy the weight 1.
   return record("loss", loss.detach(), {loss},

@@ -193,8 +193,9 @@ Tensor Pipeline::run_schedule(const PipelineBatch& batch) {
       const int i = turn.micro_batch;
       const Tensor x = first ? parts[i].input : inputs[i].make(channel.receive(s, turn));
       const Span span(slot(turn, devices_[s]));
-      const Tensor output = stages[s].forward(x, parts[i].further, checkpoint);
+      Tensor output = stages[s].forward(x, parts[i].further, checkpoint);
       if (last) {
+        if (count > 1) mark_rows({{&output, false, 0}}, parts[i].input.size(0), 0);
         if (i == 0) plan(output);
         losses[i] = join.part_of(i, {batch.criterion(output, parts[i].targets)});
       } else {

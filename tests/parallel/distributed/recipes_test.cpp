@@ -72,6 +72,15 @@ TEST_CASE("everyday losses are exact or warn, inside loss() and outside it") {
          for (std::int64_t i = 0; i < out.size(0); ++i) rows.push_back(out[i] - mean(out[i]));
          return cross_entropy(rows.empty() ? out : stack(rows), y);
        }},
+      {"rows that are cut to their lengths",
+       [](In out, In y) {
+         std::vector<Tensor> rows;
+         for (std::int64_t i = 0; i < out.size(0); ++i)
+           rows.push_back(out[i].unsqueeze(1).narrow(0, 0, y[i].item() < 0 ? 1 : 3));
+         return mean(rows.empty() ? out : cat(rows));
+       }},
+      {"a sum with a round coefficient", [](In out, In /*y*/) { return mean(out) + sum(abs(out)) * (1 / 1500.0); },
+       "unknown_count"},
       {"a detached mean", [](In out, In /*y*/) { return mean(pow(out - mean(out, 0).detach(), 2)); }, "nonlinear_mean"},
       {"a mean of the targets", [](In out, In y) { return mean(errors_of(out) * (mask_of(y) - mean(mask_of(y)))); },
        "nonlinear_mean"},
@@ -189,6 +198,24 @@ TEST_CASE("accumulation over an input that has a graph, and with a criterion tha
     mse_loss(tanh(job.plain(job.x)), job.x).backward();
     CHECK_CLOSE(body.weight.grad(), job.plain.weight.grad(), 1e-9);
     CHECK_ERROR(job.ddp.forward_backward(picky, job.x + group.rank(), job.x, 2), "output of zeros", "all zeros");
+  });
+}
+
+TEST_CASE("the rows are found again when forward has moved them away and back, or copied them") {
+  struct Net : nn::Module {
+    nn::Linear layer = Job::make_model();
+    SHOAL_MODULE(layer)
+    Tensor forward(In x) { return layer(zeros_like(x).copy_(x)).transpose(0, 1).transpose(0, 1); }
+  };
+  const auto balance = [](In out, In /*target*/) { return mean(pow(mean(out, 0), 2)); };
+  on_threads(3, [&](ProcessGroup& group) {
+    const Job job(group);
+    Net model;
+    CHECK_ERROR(DataParallel(model, {group.device(), group.device()}).loss(balance, job.x, job.x), "nonlinear_mean");
+    DistributedDataParallel ddp(model, group);
+    const Tensor x = job.own(job.x);
+    CHECK_ERROR(balance(ddp(x), x).backward(), "nonlinear_mean");
+    CHECK_ERROR((ddp.loss(mse_loss, x, x) * x.size(0)).backward(), "differs between the shards");
   });
 }
 
