@@ -33,7 +33,7 @@ def ratio(above: list[float], below: list[float]) -> tuple[float, str]:
     """The median of the rounds' ratios, and as text with the range of their middle half."""
     each = sorted(a / b for a, b in zip(above, below))
     middle, quarter = statistics.median(each), len(each) // 4
-    return middle, f"{middle:.2f} ({each[quarter]:.2f}–{each[-1 - quarter]:.2f})"
+    return middle, f"{middle:.3f} ({each[quarter]:.2f}–{each[-1 - quarter]:.2f})"
 
 
 def duration(times: list[float]) -> str:

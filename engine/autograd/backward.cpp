@@ -103,6 +103,7 @@ class Pass {
  private:
   void plan() {
     std::pmr::vector<Node*> found(&arena_);
+    found.reserve(16);
     for (const Root& root : roots_) {
       if (steps_.try_emplace(root.edge.node.get()).second) found.push_back(root.edge.node.get());
     }
@@ -119,7 +120,9 @@ class Pass {
       }
     }
     for (auto& entry : steps_) entry.second.waiting = entry.second.consumers;
-    std::stable_sort(found.begin(), found.end(), [](Node* a, Node* b) { return a->sequence > b->sequence; });
+    const auto later = [](Node* a, Node* b) { return a->sequence > b->sequence; };
+    if (!std::ranges::is_sorted(found, later)) std::stable_sort(found.begin(), found.end(), later);  // which allocates
+    order_.reserve(found.size());
 
     for (Node* node : found) {
       if (runs_early(*node) && steps_.at(node).waiting > 0) continue;  // its last consumer places it

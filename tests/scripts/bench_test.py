@@ -30,12 +30,12 @@ def bench(row, dp_us):
 class Verdicts(unittest.TestCase):
     def test_two_copies_that_take_100_set_a_limit_of_50(self):
         done = bench("scaling/cnn/dp", "54")
-        self.assertIn("| cnn | dp | 54 µs | 50 µs | 0.93 (0.93–0.93) | 0.92 | met |", done.stdout)
+        self.assertIn("| cnn | dp | 54 µs | 50 µs | 0.926 (0.93–0.93) | 0.92 | met |", done.stdout)
         self.assertEqual(done.returncode, 0)
 
     def test_a_miss_is_named_and_fails_the_run(self):
         done = bench("scaling/cnn", "55")
-        self.assertIn("| 0.91 (0.91–0.91) | 0.92 | **missed** |", done.stdout)
+        self.assertIn("| 0.909 (0.91–0.91) | 0.92 | **missed** |", done.stdout)
         self.assertIn("Missed: scaling/cnn/dp", done.stdout)
         self.assertEqual(done.returncode, 1)
 
