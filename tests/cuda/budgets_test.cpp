@@ -52,19 +52,25 @@ void start_counting(const std::vector<Device>& devices) {
   logging::take_log();
 }
 
-Cost stop_counting(const std::string& step, const std::vector<Device>& devices) {
+Cost stop_counting(const std::vector<Device>& devices) {
   Cost cost;
   for (const Device device : devices)
     cost.peak_megabytes = std::max(cost.peak_megabytes, static_cast<double>(memory_stats(device).peak) / 1e6);
-  cost.print(step);
   return cost;
 }
 
+// The median of five steps. Threads race, so now and then a step needs a block more than any before it.
 Cost steady(const std::string& name, const std::vector<Device>& devices, const std::function<void()>& step) {
   for (int warm_up = 0; warm_up < 12; ++warm_up) step();  // staging buffers are used in turn, each with its events
-  start_counting(devices);
-  step();
-  return stop_counting(name, devices);
+  std::vector<Cost> costs;
+  while (costs.size() < 5) {
+    start_counting(devices);
+    step();
+    costs.push_back(stop_counting(devices));
+  }
+  std::ranges::sort(costs, {}, &Cost::calls);
+  costs[2].print(name);
+  return costs[2];
 }
 
 // A model on the current device, with a batch for `replicas` GPUs.
@@ -139,11 +145,16 @@ void check_data_parallel(const std::string& name, Job (*make)(std::int64_t), int
 
 // All ranks' costs together, for `steps` steps.
 Cost under_distributed(const std::string& name, Job (*make)(), int ranks, int steps) {
+  for (const Device device :
+       gpus(ranks)) {  // empties the cache, so that no counted step frees an earlier test's blocks
+    set_memory_limit(device, 1);
+    set_memory_limit(device, 0);
+  }
   const test::Allow no_values("same_data");
   std::optional<Cost> cost;
   bool counting = false;
   std::barrier all(ranks, [&]() noexcept {
-    if (std::exchange(counting, true)) return static_cast<void>(cost = stop_counting(name, gpus(ranks)));
+    if (std::exchange(counting, true)) return static_cast<void>(cost = stop_counting(gpus(ranks)));
     start_counting(gpus(ranks));
   });
   parallel::spawn(gpus(ranks), [&](parallel::ProcessGroup& group) {
@@ -155,7 +166,9 @@ Cost under_distributed(const std::string& name, Job (*make)(), int ranks, int st
     }
     all.arrive_and_wait();
   });
-  return cost.value_or(Cost());
+  const Cost total = cost.value_or(Cost());
+  total.print(name);
+  return total;
 }
 
 }  // namespace
