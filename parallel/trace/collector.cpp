@@ -107,7 +107,7 @@ void Collector::end() {
   }
 }
 
-// An optimizer reports each parameter apart, so a step is a run of its intervals with no other pass in between.
+// An optimizer reports each launch apart, so a step is a run of its intervals with no other pass in between.
 void Collector::count_steps(Thread& thread, const Event& event) {
   if (event.activity == Activity::optimizer) {
     if (std::exchange(thread.computed, false)) thread.steps.emplace_back();

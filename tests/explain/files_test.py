@@ -40,7 +40,7 @@ class Files(unittest.TestCase):
         for steps, limit, traced in [(7, "", 5), (4, "2", 2), (3, "", 3)]:
             text = self.run_program(SUBJECT, "single", str(steps), SHOAL_TRACE="t.json", SHOAL_TRACE_STEPS=limit)
             self.assertIn(f"{traced} steps.", text)
-            self.assertEqual(len(self.events("t.json", "optimizer")), 8 * traced)
+            self.assertEqual(len(self.events("t.json", "optimizer")), traced)
             self.assertEqual([event["name"] for event in self.events("t.json", "op")].count("linear"), 4 * traced)
 
     def test_a_bad_setting_is_named_and_the_program_still_runs(self) -> None:
@@ -88,7 +88,7 @@ class Files(unittest.TestCase):
             self.run_program(SUBJECT, "single", "1", code=0, RANK=rank, **place)
         self.assertIn("1 of 2 processes", self.run_program(SHOAL_TRACE, "t.json"))
         self.run_program(SHOAL_TRACE, "t.json.rank1.json", "t.json.rank0.json", "-o", "both.json")
-        first, second = self.events("both.json", "optimizer")[7:9]
+        first, second = self.events("both.json", "optimizer")
         self.assertEqual([first["device"], second["device"]], ["rank 0 cpu:0", "rank 1 cpu:0"])
         self.assertLess(first["ts"], second["ts"])
 
