@@ -84,8 +84,8 @@ void Allocator::empty_cache() {
 
 void Allocator::out_of_memory(std::size_t bytes, bool by_limit) const {
   throw OutOfMemory(
-      fmt::format("out of memory on {}: {} more was asked for, with {} in use{}. Use a smaller batch, more devices, or "
-                  "autograd::checkpoint.",
+      fmt::format("out of memory on {}: {} more was asked for, with {} in use{}. If activations fill it, use a smaller "
+                  "batch, more devices or autograd::checkpoint. If weights do, use a Pipeline.",
                   device_, bytes_text(bytes), bytes_text(stats_.allocated),
                   by_limit ? " and a limit of " + bytes_text(limit_) : ""));
 }

@@ -15,8 +15,8 @@ Device Op::device_of(const char* name, const Tensor& tensor) {
 void Op::same_device(const Tensor& tensor) const {
   if (!tensor.defined() || tensor.device() == device_) return;
   fail(
-      "{}: one tensor is on {} and another, {}, is on {}. Move one with to(). In a replica or after Module::to(), the "
-      "likely cause is a tensor member that SHOAL_MODULE does not list.",
+      "{}: one tensor is on {} and another, {}, is on {}. If it is a module's member, SHOAL_MODULE must list it. If a "
+      "criterion captures it, pass it as a target, by parallel::whole(). Otherwise move one with to().",
       name_, device_, tensor.shape(), tensor.device());
 }
 
