@@ -16,6 +16,8 @@
 
 namespace shoal {
 
+struct Dims;
+
 namespace detail {
 struct TensorImpl;
 struct Access;
@@ -50,8 +52,16 @@ class HookHandle {
   std::weak_ptr<detail::Hook> hook_;
 };
 
-// A handle: copies share data and gradient. Members look at data or move it; arithmetic is free functions. A
-// negative dimension counts from the end.
+// The element-wise ops that are members too.
+#define SHOAL_UNARY_MEMBERS(X)                                                                                    \
+  X(abs)                                                                                                          \
+  X(cos) X(exp) X(floor) X(isfinite) X(isnan) X(log) X(log1p) X(relu) X(round) X(rsqrt) X(sigmoid) X(sign) X(sin) \
+      X(sqrt) X(tanh)
+// And the reductions, which take (dims = all, keepdim = false).
+#define SHOAL_REDUCING_MEMBERS(X) X(all) X(amax) X(amin) X(any) X(logsumexp) X(mean) X(sum)
+
+// A handle: copies share data and gradient. Ops are free functions, and the common ones are members too. A negative
+// dimension counts from the end.
 class Tensor {
  public:
   // An undefined tensor.
@@ -112,7 +122,10 @@ class Tensor {
   // A view where the strides allow it, else a copy. One entry may be -1.
   Tensor reshape(const Shape& shape) const;
   Tensor flatten(int start_dim = 0, int end_dim = -1) const;
-  // Views: they share this tensor's data.
+  // Views: they share this tensor's data. view() is a reshape() that gives an Error where that would copy.
+  Tensor view(const Shape& shape) const;
+  // x[start:end:step] along one dimension. As in Python, negative ends count from the back, and both are clipped.
+  Tensor slice(int dim, std::int64_t start = 0, std::int64_t end = INT64_MAX, std::int64_t step = 1) const;
   Tensor permute(const Shape& dims) const;
   Tensor transpose(int dim0, int dim1) const;
   Tensor narrow(int dim, std::int64_t start, std::int64_t length) const;
@@ -122,10 +135,40 @@ class Tensor {
   Tensor expand(const Shape& shape) const;
   // This tensor if it is row-major in memory, else a copy that is.
   Tensor contiguous() const;
+  // A copy of what a boolean mask of the first dimensions selects, or of the rows that int64 indices name.
+  Tensor operator[](const Tensor& index) const;
   // A copy with data of its own.
   Tensor clone() const;
   // The same data, outside the graph.
   Tensor detach() const;
+
+  // The same as the free functions of these names.
+#define SHOAL_MEMBER(name) Tensor name() const;
+  SHOAL_UNARY_MEMBERS(SHOAL_MEMBER)
+  SHOAL_REDUCING_MEMBERS(SHOAL_MEMBER)
+#undef SHOAL_MEMBER
+#define SHOAL_MEMBER(name) Tensor name(const Dims& dims, bool keepdim = false) const;
+  SHOAL_REDUCING_MEMBERS(SHOAL_MEMBER)
+#undef SHOAL_MEMBER
+  Tensor var() const;
+  Tensor var(const Dims& dims) const;
+  Tensor stddev() const;
+  Tensor stddev(const Dims& dims) const;
+  Tensor norm(double p = 2) const;
+  Tensor norm(double p, const Dims& dims, bool keepdim = false) const;
+  Tensor argmax(int dim, bool keepdim = false) const;
+  Tensor argmin(int dim, bool keepdim = false) const;
+  Tensor softmax(int dim) const;
+  Tensor log_softmax(int dim) const;
+  Tensor cumsum(int dim) const;
+  Tensor pow(double exponent) const;
+  Tensor clamp(Scalar low, Scalar high) const;
+  Tensor masked_fill(const Tensor& mask, Scalar value) const;
+  Tensor matmul(const Tensor& other) const;
+  Tensor gather(int dim, const Tensor& index) const;
+  Tensor repeat(const Shape& times) const;
+  std::vector<Tensor> chunk(std::int64_t chunks, int dim = 0) const;
+  std::vector<Tensor> split(std::int64_t size, int dim = 0) const;
 
   // Whether ops on it are recorded. Only a floating leaf can be switched.
   bool requires_grad() const;

@@ -60,19 +60,25 @@ Tensor total(const Tensor& x, double divisor) {
 
 Tensor with_gradients(const Op& op, const functor::Binary& f, const Operands& in, std::optional<double> divisor = {}) {
   const bool needed = in.a.requires_grad() || in.b.requires_grad();
-  return op.record(
-      divisor ? total(in.apply(op, f), *divisor) : in.apply(op, f), {in.a, in.b},
-      [f, divisor, a = Saved(in.a, needed), b = Saved(in.b, needed)](const Tensor& whole, const Node& node) {
-        Gradients grads(2);
-        const Tensor left = *a, right = *b;
-        const Tensor grad = divisor ? total(whole, *divisor).expand(left.shape()) : whole;
-        for (const std::size_t i : {0, 1}) {
-          if (!node.needs(i)) continue;
-          grads[i] = empty_like(i == 0 ? left : right);
-          kernels(grad.device()).binary_grad(f, i == 0 ? Side::left : Side::right, grads[i], grad, left, right);
-        }
-        return grads;
-      });
+  return differentiable(
+      op.record(divisor ? total(in.apply(op, f), *divisor) : in.apply(op, f), {in.a, in.b},
+                [f, divisor, a = Saved(in.a, needed), b = Saved(in.b, needed)](const Tensor& whole, const Node& node) {
+                  Gradients grads(2);
+                  const Tensor left = node.input(0, *a), right = node.input(1, *b);
+                  const Tensor each = !divisor ? whole : creating_graph() ? whole / *divisor : total(whole, *divisor);
+                  const Tensor grad = each.expand(left.shape());
+                  for (const std::size_t i : {0, 1}) {
+                    if (!node.needs(i)) continue;
+                    const Side side = i == 0 ? Side::left : Side::right;
+                    if (creating_graph()) {
+                      grads[i] = recorded_gradient(f, side, grad, left, right);
+                      continue;
+                    }
+                    grads[i] = empty_like(i == 0 ? left : right);
+                    kernels(grad.device()).binary_grad(f, side, grads[i], grad, left, right);
+                  }
+                  return grads;
+                }));
 }
 
 Tensor compare(const char* name, const functor::Comparison& f, const Tensor& a, const Tensor& b) {
@@ -87,11 +93,12 @@ Tensor compare(const char* name, const functor::Comparison& f, const Tensor& a, 
 Tensor multiply(const Tensor& a, const Tensor& b, std::optional<double> number = {}) {
   const Op op("multiply", a, b);
   const Operands in(op, a, b);
-  const Tensor out =
+  const Tensor out = differentiable(
       op.record(in.apply(op, functor::Multiply{}), {in.a, in.b},
                 [a = saved_for(in.b, in.a), b = saved_for(in.a, in.b)](const Tensor& grad, const Node& node) {
-                  return Gradients{node.needs(0) ? grad * *b : Tensor(), node.needs(1) ? grad * *a : Tensor()};
-                });
+                  return Gradients{node.needs(0) ? grad * node.input(1, *b) : Tensor(),
+                                   node.needs(1) ? grad * node.input(0, *a) : Tensor()};
+                }));
   if (!is_followed(a) && !is_followed(b)) return out;
   const bool b_is_term =
       formula_of(b) != nullptr && (formula_of(a) == nullptr || (depends_on_shard(b) && !depends_on_shard(a)));
@@ -106,12 +113,14 @@ Tensor divide(const Tensor& a, const Tensor& b, std::optional<double> number = {
   const Op op("divide", a, b);
   const Operands in(op, a, b, true);
   const bool may_be_no_items = a.dim() == 0 && b.dim() == 0 && number.value_or(0) == 0;
-  Tensor out = in.b.requires_grad()
-                   ? with_gradients(op, functor::Divide{}, in)
-                   : op.record(in.apply(op, functor::Divide{}), {in.a, in.b},
-                               [b = saved_for(in.a, in.b), may_be_no_items](const Tensor& grad) {
-                                 return Gradients{may_be_no_items ? over_count(grad, *b) : grad / *b, {}};
-                               });
+  Tensor out =
+      in.b.requires_grad()
+          ? with_gradients(op, functor::Divide{}, in)
+          : differentiable(op.record(
+                in.apply(op, functor::Divide{}), {in.a, in.b},
+                [b = saved_for(in.a, in.b), may_be_no_items](const Tensor& grad) {
+                  return Gradients{may_be_no_items && !creating_graph() ? over_count(grad, *b) : grad / *b, {}};
+                }));
   linear_in(out, a, [b](const Tensor& x) { return x / b; }, {b, number ? std::optional(1 / *number) : number});
   if (impl(a).formula || impl(b).formula) mark_quotient(out, a, b, number);
   return out;
@@ -142,9 +151,9 @@ Tensor operator+(const Tensor& a, const Tensor& b) {
   const Op op("add", a, b);
   const Operands in(op, a, b);
   if (in.a.dtype() == DType::boolean) return a | b;
-  const Tensor out = op.record(in.apply(op, functor::Add{}), {in.a, in.b}, [](const Tensor& grad) {
+  const Tensor out = differentiable(op.record(in.apply(op, functor::Add{}), {in.a, in.b}, [](const Tensor& grad) {
     return Gradients{grad, grad};
-  });
+  }));
   return linear_in(out, std::array{a, b}, [](const std::vector<Tensor>& x) { return x[0] + x[1]; });
 }
 
@@ -160,10 +169,10 @@ Tensor operator-(const Tensor& a, const Tensor& b) {
   const Operands in(op, a, b);
   op.require(in.a.dtype() != DType::boolean,
              "masks cannot be subtracted. Write a & ~b, or convert them with to(DType).");
-  const Tensor out =
+  const Tensor out = differentiable(
       op.record(in.apply(op, functor::Subtract{}), {in.a, in.b}, [](const Tensor& grad, const Node& node) {
         return Gradients{grad, node.needs(1) ? -grad : Tensor()};
-      });
+      }));
   return linear_in(out, std::array{a, b}, [](const std::vector<Tensor>& x) { return x[0] - x[1]; });
 }
 

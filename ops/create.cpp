@@ -1,9 +1,13 @@
 #include "ops/create.h"
 
+#include <cmath>
 #include <utility>
 
+#include "engine/autograd.h"
+#include "ops/math.h"
 #include "ops/op.h"
 #include "ops/random.h"
+#include "ops/reduce.h"
 
 namespace shoal {
 
@@ -25,6 +29,13 @@ Tensor drawn(const char* name, const Shape& shape, const TensorOptions& options,
 }
 
 Generator take_for(const Tensor& out) { return generator().take(out.numel() + 2); }
+
+void require_rows_of_choices(const Op& op, const Tensor& probabilities, std::int64_t count) {
+  op.require_floating({probabilities});
+  op.require((probabilities.dim() == 1 || probabilities.dim() == 2) && probabilities.size(-1) > 0 && count > 0,
+             "cannot draw {} from probabilities of shape {}. They must be [choices] or [rows, choices].", count,
+             probabilities.shape());
+}
 
 }  // namespace
 
@@ -94,10 +105,7 @@ Tensor randperm(std::int64_t n, TensorOptions options) {
 
 Tensor multinomial(const Tensor& probabilities, std::int64_t count) {
   const Op op("multinomial", probabilities);
-  op.require_floating({probabilities});
-  op.require((probabilities.dim() == 1 || probabilities.dim() == 2) && probabilities.size(-1) > 0 && count > 0,
-             "cannot draw {} from probabilities of shape {}. They must be [choices] or [rows, choices].", count,
-             probabilities.shape());
+  require_rows_of_choices(op, probabilities, count);
   const Tensor rows = probabilities.detach().reshape({-1, probabilities.size(-1)});
   const Tensor out = empty({rows.size(0), count}, DType::int64, rows.device());
   op->multinomial(out, as_contiguous(rows), take_for(out));
@@ -106,5 +114,82 @@ Tensor multinomial(const Tensor& probabilities, std::int64_t count) {
                     "they logits? Apply softmax first.");
   return probabilities.dim() == 1 ? out[0] : out;
 }
+
+template <class>
+Tensor multinomial(const Tensor& probabilities, std::int64_t count, bool replacement) {
+  if (replacement) return multinomial(probabilities, count);
+  const Op op("multinomial", probabilities);
+  require_rows_of_choices(op, probabilities, count);
+  op.require(count <= probabilities.size(-1), "cannot draw {} different ones of {} choices.", count,
+             probabilities.size(-1));
+  // Each choice waits a random time, exponential at the rate of its probability. The first to arrive are a fair draw.
+  const NoGrad no_grad;
+  const Tensor waits =
+      -log(clamp_min(rand(probabilities.shape(), {probabilities.dtype(), probabilities.device()}), 1e-30));
+  const Sorted first = topk(probabilities / waits, count);
+  require_all(
+      (amin(probabilities, -1) >= 0) & isfinite(amax(probabilities, -1)) & (amin(first.values, -1) > 0),
+      "multinomial: a row of the probabilities has a negative, infinite or NaN entry, or fewer above 0 than are "
+      "to be drawn. Were they logits? Apply softmax first.");
+  return first.indices;
+}
+
+template <class>
+Tensor arange(Scalar start, Scalar end, Scalar step, TensorOptions options) {
+  const bool whole = !is_floating(start.dtype()) && !is_floating(end.dtype()) && !is_floating(step.dtype());
+  const auto steps = whole ? (end.as<long double>() - start.as<long double>()) / step.as<long double>()
+                           : (end.as<double>() - start.as<double>()) / step.as<double>();
+  require(steps >= 0 && steps < 0x1p62 && std::isfinite(step.as<double>()),
+          "arange: steps of {} do not lead from {} to {}.", step.as<double>(), start.as<double>(), end.as<double>());
+  Tensor values =
+      arange(static_cast<std::int64_t>(std::ceil(steps)), {whole ? DType::int64 : DType::float64, options.device});
+  (values *= step) += start;
+  if (!options.dtype && !whole) options.dtype = DType::float32;
+  return finish(values, options);
+}
+
+template <class>
+Tensor linspace(double start, double end, std::int64_t steps, TensorOptions options) {
+  require(steps >= 0, "linspace: the number of steps is {}, but must not be negative.", steps);
+  Tensor values = arange(steps, {DType::float64, options.device});
+  (values *= steps > 1 ? (end - start) / static_cast<double>(steps - 1) : 0.0) += start;
+  if (steps > 1) values[-1].fill_(end);
+  if (!options.dtype) options.dtype = DType::float32;
+  return finish(values, options);
+}
+
+template <class>
+Tensor eye(std::int64_t rows, std::int64_t columns, TensorOptions options) {
+  const Tensor out = zeros({rows, columns}, {options.dtype, options.device});
+  fill(view(out, {std::min(rows, columns)}, {columns + 1}), 1);
+  return finish(out, options);
+}
+template <class>
+Tensor eye(std::int64_t n, TensorOptions options) {
+  return eye(n, n, options);
+}
+
+template <class>
+Tensor one_hot(const Tensor& indices, std::int64_t classes) {
+  const Op op("one_hot", indices);
+  op.require(indices.dtype() == DType::int64,
+             "the indices are {}, but must be int64. Convert them with to(DType::int64).", indices.dtype());
+  op.require(classes > 0 || (classes == -1 && indices.numel() != 0),
+             "give the number of classes, which must be at least 1.");
+  if (classes == -1) classes = std::max<std::int64_t>(amax(indices).item<std::int64_t>() + 1, 1);
+  const Tensor list = as_contiguous(indices);
+  op->check_indices(list, classes, 0, "one_hot: index {} is out of range for {} classes.");
+  Tensor out = filled(with_dim(indices.shape(), indices.dim(), classes), 0, DType::int64, indices.device());
+  op->pick_grad(out, ones_like(list), list, {indices.numel(), classes, 1}, true);
+  note_op(op.name(), NodeKind::op, {&out, 1}, {&indices, 1});
+  return out;
+}
+
+template Tensor eye<>(std::int64_t, TensorOptions);
+template Tensor eye<>(std::int64_t, std::int64_t, TensorOptions);
+SHOAL_INSTANTIATE(multinomial)
+SHOAL_INSTANTIATE(arange)
+SHOAL_INSTANTIATE(linspace)
+SHOAL_INSTANTIATE(one_hot)
 
 }  // namespace shoal

@@ -86,4 +86,23 @@ Tensor randperm(std::int64_t n, TensorOptions options = {});
 // `count` indices per row, with replacement. The rows need not sum to 1.
 Tensor multinomial(const Tensor& probabilities, std::int64_t count);
 
+// Templates, so that a program's own functions of these names win.
+
+// Without replacement, no index comes twice in a row of the result.
+template <class = void>
+Tensor multinomial(const Tensor& probabilities, std::int64_t count, bool replacement);
+// From `start` up to but not including `end`: int64 if all three are integers, and else float32.
+template <class = void>
+Tensor arange(Scalar start, Scalar end, Scalar step = 1, TensorOptions options = {});
+// `steps` evenly spaced values, with both ends.
+template <class = void>
+Tensor linspace(double start, double end, std::int64_t steps, TensorOptions options = {});
+template <class = void>
+Tensor eye(std::int64_t n, TensorOptions options = {});
+template <class = void>
+Tensor eye(std::int64_t rows, std::int64_t columns, TensorOptions options = {});
+// int64, with a new last dimension. -1 classes stands for one more than the largest index.
+template <class = void>
+Tensor one_hot(const Tensor& indices, std::int64_t classes = -1);
+
 }  // namespace shoal

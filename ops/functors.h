@@ -67,6 +67,22 @@ struct Sigmoid : FromOutput {
   SHOAL_SCALAR T gradient(T grad, T y) const { return grad * y * (1 - y); }
 };
 
+struct Log1p : FromInput {
+  SHOAL_SCALAR T value(T x) const { return std::log1p(x); }
+  SHOAL_SCALAR T gradient(T grad, T x) const { return grad / (1 + x); }
+};
+struct Rsqrt : FromOutput {
+  SHOAL_SCALAR T value(T x) const { return 1 / std::sqrt(x); }
+  SHOAL_SCALAR T gradient(T grad, T y) const { return T(-0.5) * grad * y * y * y; }
+};
+struct Silu : FromInput {
+  SHOAL_SCALAR T value(T x) const { return x / (1 + std::exp(-x)); }
+  SHOAL_SCALAR T gradient(T grad, T x) const {
+    const T gate = Sigmoid{}.value(x);
+    return grad * gate * (1 + x * (1 - gate));
+  }
+};
+
 // Each line defines the public function `Tensor name(const Tensor&)`, which ops/math.h declares.
 #define SHOAL_UNARY_OPS(OP) \
   OP(exp, Exp)              \
@@ -91,6 +107,34 @@ struct LeakyRelu : FromInput {
   SHOAL_SCALAR T value(T x) const { return x > 0 ? x : x * T(slope); }
   SHOAL_SCALAR T gradient(T grad, T x) const { return x > 0 ? grad : grad * T(slope); }
 };
+struct Elu : FromInput {
+  double alpha;
+  SHOAL_SCALAR T value(T x) const {
+    const T below = T(alpha) * std::expm1(x > 0 ? T(0) : x);
+    return x > 0 ? x : below;
+  }
+  SHOAL_SCALAR T gradient(T grad, T x) const {
+    const T below = T(alpha) * exp_below_one(x > 0 ? T(0) : x);
+    return x > 0 ? grad : grad * below;
+  }
+};
+struct Softplus : FromInput {
+  double beta, threshold;
+  SHOAL_SCALAR T value(T x) const {
+    const T z = x * T(beta), smooth = ((z > 0 ? z : T(0)) + std::log1p(exp_below_one(-std::fabs(z)))) / T(beta);
+    return z > T(threshold) ? x : smooth;
+  }
+  SHOAL_SCALAR T gradient(T grad, T x) const {
+    const T z = x * T(beta), slope = Sigmoid{}.value(z);
+    return z > T(threshold) ? grad : grad * slope;
+  }
+};
+struct Stepwise : FromInput {
+  SHOAL_SCALAR T gradient(T /*grad*/, T /*x*/) const { return 0; }
+};
+struct Floor : Stepwise { SHOAL_SCALAR T value(T x) const { return std::floor(x); } };
+struct Round : Stepwise { SHOAL_SCALAR T value(T x) const { return std::rint(x); } };
+struct Sign : Stepwise { SHOAL_SCALAR T value(T x) const { return x > 0 ? T(1) : x < 0 ? T(-1) : T(0); } };
 struct Gelu : FromInput {
   SHOAL_SCALAR T below(T x) const { return T(0.5) + T(0.5) * std::erf(x * T(0.70710678118654752)); }
   SHOAL_SCALAR T value(T x) const { return x * below(x); }
@@ -180,14 +224,46 @@ struct LogisticLoss {
   SHOAL_SCALAR T left(T grad, T logit, T target) const { return grad * (Sigmoid{}.value(logit) - target); }
   SHOAL_SCALAR T right(T grad, T logit, T /*target*/) const { return -grad * logit; }
 };
+struct AbsoluteError {
+  static constexpr bool floating = true;
+  SHOAL_SCALAR T value(T a, T b) const { return std::fabs(a - b); }
+  SHOAL_SCALAR T left(T grad, T a, T b) const { return grad * Sign{}.value(a - b); }
+  SHOAL_SCALAR T right(T grad, T a, T b) const { return left(grad, b, a); }
+};
+// The bounds are PyTorch's, and keep a probability of 0 or 1 from making the loss infinite.
+struct LogLoss {
+  static constexpr bool floating = true;
+  static constexpr double least_log = -100, least_variance = 1e-12;
+  SHOAL_SCALAR T bounded(T log) const { return log < T(least_log) ? T(least_log) : log; }
+  SHOAL_SCALAR T value(T p, T target) const {
+    return (target - 1) * bounded(std::log1p(-p)) - target * bounded(std::log(p));
+  }
+  SHOAL_SCALAR T left(T grad, T p, T target) const {
+    return grad * (p - target) / Maximum{}.value(p * (1 - p), T(least_variance));
+  }
+  SHOAL_SCALAR T right(T grad, T p, T /*target*/) const { return grad * (std::log1p(-p) - std::log(p)); }
+};
+struct Divergence {
+  static constexpr bool floating = true;
+  SHOAL_SCALAR T value(T log_q, T p) const { return p * std::log(p == 0 ? T(1) : p) - p * log_q; }
+  SHOAL_SCALAR T left(T grad, T /*log_q*/, T p) const { return -grad * p; }
+  SHOAL_SCALAR T right(T grad, T log_q, T p) const { return grad * (std::log(p) + 1 - log_q); }
+};
+struct Power {
+  static constexpr bool floating = true;
+  SHOAL_SCALAR T value(T a, T b) const { return std::pow(a, b); }
+  SHOAL_SCALAR T left(T grad, T a, T b) const { return grad * b * std::pow(a, b == 0 ? T(0) : b - 1); }
+  SHOAL_SCALAR T right(T grad, T a, T b) const { return grad * std::pow(a, b) * std::log(a == 0 && b >= 0 ? T(1) : a); }
+};
 
 #undef SHOAL_SCALAR
 #define SHOAL_FUNCTOR(name, Functor) Functor,
 using Unary = std::variant<SHOAL_UNARY_OPS(SHOAL_FUNCTOR) Abs, Relu, LeakyRelu, Gelu, TanhGelu, Square, Cube,
-                           Pow, Clamp>;
+                           Pow, Clamp, Log1p, Rsqrt, Silu, Elu, Softplus, Floor, Round, Sign>;
 #undef SHOAL_FUNCTOR
 // clang-format on
-using Binary = std::variant<Add, Subtract, Multiply, Maximum, Minimum, Divide, SquaredError, SmoothL1, LogisticLoss>;
+using Binary = std::variant<Add, Subtract, Multiply, Maximum, Minimum, Divide, SquaredError, SmoothL1, LogisticLoss,
+                            AbsoluteError, LogLoss, Divergence, Power>;
 using Comparison = std::variant<Equal, NotEqual, Less, LessEqual>;
 
 template <class F>

@@ -1,3 +1,4 @@
+// Joining and cutting. pick.cpp has the rest of index.h.
 #include "ops/index.h"
 
 #include <algorithm>
@@ -35,51 +36,6 @@ void follow_rows(BatchMark& batch, const std::vector<Tensor>& parts) {
   }
 }
 
-// Converted to int64, a mask would pick slices 0 and 1.
-void refuse_mask(const Op& op, const Tensor& indices) {
-  op.require(indices.dtype() != DType::boolean,
-             "the indices are a boolean mask, but must be int64 positions. List the positions at which "
-             "mask.to_vector<bool>() is set, or keep the shape and write masked_fill(x, ~mask, 0).");
-}
-
-// Picks from a table with any strides, by the place of each element in memory.
-void pick_by_places(const Op& op, const Tensor& out, const Tensor& table, int dim, const Tensor& indices, bool each) {
-  const Shape single(std::vector<std::int64_t>(table.shape().size(), 1));
-  const auto along = [&](int axis, const Tensor& list) { return list.reshape(with_size(single, axis, list.numel())); };
-  Tensor places = (each ? indices : along(dim, indices)) * strides(table)[dim];
-  std::int64_t last = 0;
-  for (int axis = 0; axis < table.dim(); ++axis) {
-    const std::int64_t size = table.size(axis), stride = strides(table)[axis];
-    if (axis != dim) places = places + along(axis, arange(size, {.device = table.device()})) * stride;
-    last += (size - 1) * stride;
-  }
-  op->pick(out, view(table, {last + 1}, {1}), as_contiguous(places), {1, last + 1, 1}, false);
-}
-
-// `message` formats a bad index and the limit.
-Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const Shape& shape, bool each,
-            const char* message) {
-  op.require(indices.dtype() == DType::int64,
-             "the indices are {}, but must be int64. Convert them with to(DType::int64).", indices.dtype());
-  const Extent extent = extent_around(x.shape(), dim);
-  const Tensor list = as_contiguous(indices);
-  op->check_indices(list, extent.length, extent.length == 0 ? INT64_MIN : 0, message);
-  const Tensor out = empty(shape, x);
-  if (!is_contiguous(x) && out.numel() < x.numel() / 16) {  // copying a data set for each batch would be quadratic
-    pick_by_places(op, out, x, dim, list.detach(), each);
-  } else {
-    op->pick(out, as_contiguous(x), list, extent, each);
-  }
-  return op.record(out, {x, indices}, [list = saved_for(x, list), extent, each](const Tensor& grad, const Node& node) {
-    add_to_input(node, 0, [&](const Tensor& sum) {
-      const Tensor table = as_contiguous(sum);
-      kernels(grad.device()).pick_grad(table, as_contiguous(grad), *list, extent, each);
-      if (!is_contiguous(sum)) copy_into(sum, table);
-    });
-    return Gradients(2);
-  });
-}
-
 }  // namespace
 
 Tensor cat(const std::vector<Tensor>& tensors, int dim) {
@@ -115,6 +71,7 @@ Tensor cat(const std::vector<Tensor>& tensors, int dim) {
       pieces.push_back(grads[0].narrow(d, starts[i - 1], starts[i] - starts[i - 1]));
     return pieces;
   });
+  differentiable(out);
   if (d == 0) follow_rows(impl(out).batch, parts);
   return linear_in(out, parts, [d](const std::vector<Tensor>& x) { return cat(x, d); });
 }
@@ -146,6 +103,7 @@ std::vector<Tensor> split(const Tensor& x, std::int64_t size, int dim) {
     }
     return Gradients{cat(grads, d)};
   });
+  differentiable(parts[0]);
   return parts;
 }
 
@@ -177,7 +135,7 @@ Tensor pad(const Tensor& x, const Shape& before_after, double value) {
   const Tensor out = empty_lying_as(x, shape);
   fill(out, value);
   copy_into(inside(out), kept);
-  return op.record(out, {kept}, [inside](const Tensor& grad) { return Gradients{inside(grad)}; });
+  return differentiable(op.record(out, {kept}, [inside](const Tensor& grad) { return Gradients{inside(grad)}; }));
 }
 
 Tensor flip(const Tensor& x, int dim) {
@@ -187,37 +145,79 @@ Tensor flip(const Tensor& x, int dim) {
   const Tensor out = empty_like(x);
   const std::int64_t step = strides(x)[d];  // no tensor that outlives this call has a negative one
   copy_into(out, view(x, x.shape(), with_size(strides(x), d, -step), (x.size(d) - 1) * step));
-  return op.record(out, {x}, [d](const Tensor& grad) { return Gradients{flip(grad, d)}; });
+  return differentiable(op.record(out, {x}, [d](const Tensor& grad) { return Gradients{flip(grad, d)}; }));
 }
 
-Tensor index_select(const Tensor& x, int dim, const Tensor& indices) {
-  if (x.defined() && x.dim() == 0 && indices.numel() == 1) return index_select(x.unsqueeze(0), dim, indices).squeeze(0);
-  const Op op("index_select", x, indices);
-  refuse_mask(op, indices);
-  const int d = op.dim(dim, x);
-  op.require(indices.dim() <= 1, "the indices have shape {}, but must be 1-D. embedding() takes any shape.",
-             indices.shape());
-  return pick(op, x, d, indices, with_size(x.shape(), d, indices.numel()), false,
-              "index_select: index {} is out of range for a dimension of size {}.");
+template <class>
+Tensor pad(const Tensor& x, const Shape& before_after, PadMode mode) {
+  if (mode == PadMode::zeros) return pad(x, before_after);
+  const int pairs = static_cast<int>(before_after.size() / 2);
+  require(before_after.size() % 2 == 0 && pairs <= x.dim(),
+          "pad: {} must hold two amounts for each of the last dimensions of {}.", before_after, x.shape());
+  Tensor out = x;
+  for (int pair = 0; pair < pairs; ++pair) {
+    const int d = x.dim() - 1 - pair;
+    const std::int64_t size = x.size(d), before = before_after[2L * pair], after = before_after[2L * pair + 1];
+    const std::int64_t most = mode == PadMode::reflect                 ? size - 1
+                              : mode == PadMode::circular || size == 0 ? size
+                                                                       : INT32_MAX;
+    require(std::max(before, after) <= std::max<std::int64_t>(most, 0) && std::min(before, after) >= -size &&
+                size + before + after >= 0,
+            "pad: dimension {} of {} cannot get {} and {} more in this mode. Each may be at most {}.", d, x.shape(),
+            before, after, most);
+    const auto edge = [&](std::int64_t amount, bool at_end) {
+      if (amount <= 0) return out.narrow(d, 0, 0);
+      if (mode == PadMode::reflect) return flip(out.narrow(d, at_end ? size - 1 - amount : 1, amount), d);
+      if (mode == PadMode::circular) return out.narrow(d, at_end ? 0 : size - amount, amount);
+      return out.narrow(d, at_end ? size - 1 : 0, 1).expand(with_size(out.shape(), d, amount));
+    };
+    out = cat({edge(before, false), out, edge(after, true)}, d);
+    if (before < 0 || after < 0) out = out.narrow(d, std::max<std::int64_t>(-before, 0), size + before + after);
+  }
+  return out;
 }
 
-Tensor take_along_dim(const Tensor& x, const Tensor& indices, int dim) {
-  const Op op("take_along_dim", x, indices);
-  refuse_mask(op, indices);
-  const int d = op.dim(dim, x);
-  op.require(indices.dim() == x.dim(), "the indices {} need as many dimensions as the tensor {}. unsqueeze() them?",
-             indices.shape(), x.shape());
-  const Shape common = broadcast(op, with_size(x.shape(), d, 1), with_size(indices.shape(), d, 1));
-  const Shape shape = with_size(common, d, indices.size(d));
-  return pick(op, x.expand(with_size(common, d, x.size(d))), d, indices.expand(shape), shape, true,
-              "take_along_dim: index {} is out of range for a dimension of size {}.");
+template <class>
+std::vector<Tensor> chunk(const Tensor& x, std::int64_t chunks, int dim) {
+  require(chunks > 0, "chunk: the number of chunks is {}, but must be at least 1.", chunks);
+  const std::int64_t size = x.size(wrap_dim("chunk", dim, x.shape()));
+  return size == 0 ? std::vector(chunks, x) : split(x, (size - 1) / chunks + 1, dim);
 }
 
-Tensor embedding(const Tensor& indices, const Tensor& weight) {
-  const Op op("embedding", indices, weight);
-  op.require(weight.dim() == 2, "the weight has shape {}, but must be [count, features].", weight.shape());
-  return pick(op, weight, 0, indices, with_dim(indices.shape(), indices.dim(), weight.size(1)), false,
-              "embedding: index {} is out of range for a table of {} rows.");
+template <class>
+Tensor repeat(const Tensor& x, const Shape& times) {
+  require(std::ssize(times) >= x.dim() && std::ranges::all_of(times, [](std::int64_t n) { return n >= 0; }),
+          "repeat: {} must have a count, which is not negative, for each dimension of {}.", times, x.shape());
+  Tensor out = x;
+  while (out.dim() < std::ssize(times)) out = out.unsqueeze(0);
+  const BatchMark batch = impl(out).batch;
+  for (int d = out.dim() - 1; d >= 0; --d) {
+    if (times[d] == 1) continue;
+    const Shape shape = out.shape();
+    const Extent around = extent_around(shape, d);
+    const std::int64_t block = around.length * around.inner;
+    const Tensor copies = out.reshape({around.outer, 1, block}).expand({around.outer, times[d], block});
+    out = copies.contiguous().reshape(with_size(shape, d, shape[d] * times[d]));
+  }
+  if (impl(out).storage == impl(x).storage) out = out.clone();
+  if (batch.is_shard()) impl(out).batch = batch;
+  return out;
 }
+
+template <class>
+Tensor roll(const Tensor& x, std::int64_t shift, std::optional<int> dim) {
+  if (!dim) return roll(x.flatten(), shift, 0).reshape(x.shape());
+  const int d = wrap_dim("roll", *dim, x.shape());
+  const std::int64_t size = x.size(d), moved = size == 0 ? 0 : (shift % size + size) % size;
+  Tensor out = cat({x.narrow(d, size - moved, moved), x.narrow(d, 0, size - moved)}, d);
+  impl(out).batch = impl(x).batch;
+  if (moved != 0) mark_if_across_rows(out, x, d, "roll");
+  return out;
+}
+
+template Tensor pad<>(const Tensor&, const Shape&, PadMode);
+SHOAL_INSTANTIATE(chunk)
+SHOAL_INSTANTIATE(repeat)
+SHOAL_INSTANTIATE(roll)
 
 }  // namespace shoal

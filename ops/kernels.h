@@ -9,6 +9,7 @@
 #include "engine/philox.h"
 #include "engine/tensor.h"
 #include "ops/functors.h"
+#include "ops/layer_kernels.h"
 
 namespace shoal::detail {
 
@@ -23,7 +24,7 @@ struct Window {
 };
 
 enum class Side { left, right };
-enum class Reducer { sum, max, min, variance };
+enum class Reducer { sum, max, min, variance, norm };
 // On [a, b); with mean a and deviation b; b with probability a, and otherwise 0.
 enum class Distribution { uniform, normal, bernoulli };
 
@@ -57,7 +58,8 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
 
 // The list is a macro so that the interface and ops/portable/, which implements all of it, cannot drift apart.
 // clang-format off
-#define SHOAL_KERNELS(KERNEL)                                                                                          \
+#define SHOAL_KERNELS(KERNEL) \
+  SHOAL_LAYER_KERNELS(KERNEL)                                                                                        \
   /* Element-wise, on one shape with any strides. The output may be one of the inputs. */                              \
   KERNEL(unary(const functor::Unary& op, In out, In x))                                                                \
   KERNEL(unary_grad(const functor::Unary& op, In out, In grad, In kept))                                               \
@@ -65,9 +67,13 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
   KERNEL(binary_grad(const functor::Binary& op, Side side, In out, In grad, In a, In b))                               \
   KERNEL(compare(const functor::Comparison& op, In out, In a, In b))                                                   \
   KERNEL(where(In out, In mask, In yes, In no))                                                                        \
-  /* On floating or int64 tensors. A floating sum is divided by `divisor`, as are a variance's squared deviations. */  \
+  /* Only extremes take bytes. A floating sum is divided by `divisor`, as are a variance's squared deviations. */      \
   KERNEL(reduce(Reducer reducer, In out, In x, Extent extent, double divisor))                                         \
-  KERNEL(argmax(In out, In x, Extent extent))                                                                          \
+  KERNEL(arg_extreme(Reducer reducer, In out, In x, Extent extent))                                                    \
+  /* out[j] = a[j] out[j - 1] + b[j], or from the end. No `a` is ones; with no `b` it is a running product. */         \
+  KERNEL(recurrence(In out, In a, In b, Extent extent, bool reverse))                                                  \
+  /* x is [rows, n] and not empty; `out` is [rows, k], and gets the places of each row's first k in order. */          \
+  KERNEL(sort(In out, In x, bool descending))                                                                          \
   /* Over the last dimension. cross_entropy's `stats` is [rows, 2]: the maximum, and the sum of exponentials. */       \
   KERNEL(softmax(In out, In x, bool log))                                                                              \
   KERNEL(softmax_grad(In out, In grad, In y, bool log))                                                                \

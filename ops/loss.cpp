@@ -1,3 +1,4 @@
+// Losses between two tensors of one shape. classification.cpp has those over classes.
 #include "ops/loss.h"
 
 #include <array>
@@ -14,21 +15,58 @@ using namespace detail;
 constinit const Loss mse_loss(LossKind::squared);
 constinit const Loss smooth_l1_loss(LossKind::smooth_l1);
 constinit const Loss binary_cross_entropy_with_logits(LossKind::logistic);
-constinit const CrossEntropy cross_entropy;
 
 namespace {
 
-// The sum of the losses, over `count` if there is one. With no items the gradient is NaN, which the kernel ignores.
-Tensor total_over(const Tensor& losses, const Tensor& count) {
-  const Tensor items = count.defined() ? constant_of(count).to(losses.dtype()) : Tensor();
-  const Tensor total = constant_of(sum(constant_of(losses)));
-  return record(items.defined() ? "mean" : "sum", constant_of(items.defined() ? total / items : total), {losses},
-                [items = saved_for(losses, items), shape = losses.shape()](const Tensor& grad) {
-                  return Gradients{((*items).defined() ? grad / *items : grad).expand(shape)};
-                });
+double divisor_for(Reduction reduction, const Tensor& items) {
+  if (reduction == Reduction::batchmean && items.dim() > 0) return static_cast<double>(items.size(0));
+  return reduction == Reduction::mean ? static_cast<double>(items.numel()) : 1;
+}
+
+Tensor marked(Tensor loss, const Tensor& items, Reduction reduction) {
+  mark_term(
+      loss, items,
+      {reduction == Reduction::sum ? Count::Kind::library_sum : Count::Kind::items, divisor_for(reduction, items)});
+  return loss;
+}
+
+void require_alike(const char* name, const Tensor& input, const Tensor& target) {
+  require(input.shape() == target.shape(),
+          "{}: the input has shape {} but the target has {}, and broadcasting them would give a wrong loss. Reshape "
+          "one, with squeeze() or unsqueeze() say.",
+          name, input.shape(), target.shape());
+}
+
+// One of the options' weights, ready to multiply with `input`.
+Tensor weight_for(const char* name, const Tensor& input, const Tensor& weight) {
+  if (!weight.defined()) return weight;
+  require(broadcast(Op(name, input), input.shape(), weight.shape()) == input.shape(),
+          "{}: the weight {} does not broadcast to the input {}.", name, weight.shape(), input.shape());
+  return weight.to(input.device()).to(is_floating(input.dtype()) ? input.dtype() : DType::float32);
+}
+
+Tensor pairwise(const char* name, const functor::Binary& functor, const Tensor& input, const Tensor& target,
+                const LossOptions& options) {
+  require_alike(name, input, target);
+  require(!options.pos_weight.defined(), "{}: pos_weight is for binary_cross_entropy_with_logits alone.", name);
+  const Reduction reduction = options.reduction;
+  if (reduction != Reduction::none && !options.weight.defined())
+    return marked(floating_binary(name, functor, input, target, divisor_for(reduction, input)), input, reduction);
+  const Tensor losses = floating_binary(name, functor, input, target);
+  return reduced(options.weight.defined() ? losses * weight_for(name, input, options.weight) : losses, reduction);
+}
+
+void refuse_weight(const char* name, const LossOptions& options) {
+  require(!options.weight.defined(), "{}: it takes no weight. Multiply the losses of Reduction::none by it.", name);
 }
 
 }  // namespace
+
+Tensor detail::reduced(const Tensor& losses, Reduction reduction) {
+  if (reduction == Reduction::none) return losses;
+  const Tensor total = reduction == Reduction::mean ? mean(losses) : sum(losses);
+  return marked(reduction == Reduction::batchmean ? total / divisor_for(reduction, losses) : total, losses, reduction);
+}
 
 Tensor Loss::operator()(const Tensor& input, const Tensor& target, LossOptions options) const {
   static constexpr std::array<std::pair<const char*, functor::Binary>, 3> kinds{
@@ -36,64 +74,42 @@ Tensor Loss::operator()(const Tensor& input, const Tensor& target, LossOptions o
        {"smooth_l1_loss", functor::SmoothL1{}},
        {"binary_cross_entropy_with_logits", functor::LogisticLoss{}}}};
   const auto& [name, functor] = kinds.at(static_cast<std::size_t>(kind_));
-  require(input.shape() == target.shape(),
-          "{}: the input has shape {} but the target has {}, and broadcasting them would give a wrong loss. Reshape "
-          "one, with squeeze() or unsqueeze() say.",
-          name, input.shape(), target.shape());
-  if (options.reduction == Reduction::none) return floating_binary(name, functor, input, target);
-  const bool is_mean = options.reduction == Reduction::mean;
-  const double divisor = is_mean ? static_cast<double>(input.numel()) : 1;
-  Tensor loss = floating_binary(name, functor, input, target, divisor);
-  mark_term(loss, input, {is_mean ? Count::Kind::items : Count::Kind::library_sum, divisor});
-  return loss;
+  if (kind_ != LossKind::logistic) refuse_weight(name, options);
+  if (kind_ != LossKind::logistic || !options.pos_weight.defined())
+    return pairwise(name, functor, input, target, options);
+  // The weights p t and 1 - t on the two outcomes are the plain loss for another target, times their sum.
+  require_alike(name, input, target);
+  const Tensor positive = weight_for(name, input, options.pos_weight) * target, total = positive + (1 - target);
+  const Tensor weight = options.weight.defined() ? total * weight_for(name, input, options.weight) : total;
+  return pairwise(name, functor, input, positive / masked_fill(total, total == 0, 1), {options.reduction, weight});
 }
 
-Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, CrossEntropyOptions options) const {
-  const Op op("cross_entropy", logits, classes);
-  op.require_floating({logits});
-  op.require(classes.shape() != logits.shape(),
-             "the target {} has the shape of the logits, but must hold one class index for each row. For probabilities "
-             "or one-hot rows over several classes, write -mean(sum(target * log_softmax(logits, 1), 1)). For one "
-             "logit a row, use binary_cross_entropy_with_logits.",
-             classes.shape());
-  op.require(classes.dtype() == DType::int64,
-             "the classes are {}, but must be int64 indices. Convert them with to(DType::int64).", classes.dtype());
-  const int class_dim = logits.dim() == 1 ? 0 : 1;
-  op.require(
-      logits.dim() > 0 && logits.size(class_dim) > 0 && without_dim(logits.shape(), class_dim) == classes.shape(),
-      "logits {} do not fit classes {}: they must be [N, C, ...] and [N, ...]. If the classes are the last "
-      "dimension, flatten both: logits.flatten(0, -2), classes.flatten().",
-      logits.shape(), classes.shape());
-  const std::int64_t rows = classes.numel(), choices = logits.size(class_dim), ignored = options.ignore_index;
-  Tensor table = logits;
-  for (int dim = 1; dim + 1 < logits.dim(); ++dim) table = table.transpose(dim, dim + 1);
-  if (table.dim() != 2) table = table.reshape({rows, choices});
-  const LossScope* scope = innermost<LossScope>();
-  const bool counting = scope != nullptr && scope->counting;
-  if (!counting) table = table.contiguous();
-  const Tensor targets = as_contiguous(classes);
-  op->check_indices(targets, choices, ignored,
-                    "cross_entropy: class {} is out of range for {} classes, which count from 0.");
-
-  const Tensor stats = empty({rows, 2}, table);
-  Tensor losses = empty(classes.shape(), table);
-  counting ? fill(losses, 0) : op->cross_entropy(losses, stats, table, targets, ignored);
-  losses = op.record(
-      losses, {table},
-      [stats = saved_for(table, stats), x = saved_for(table, table), targets = saved_for(table, targets),
-       ignored](const Tensor& grad) {
-        const Tensor values = *x;
-        const Tensor result = empty(values.shape(), values);
-        kernels(grad.device()).cross_entropy_grad(result, as_contiguous(grad), *stats, values, *targets, ignored);
-        return Gradients{result};
-      });
-  if (options.reduction == Reduction::none) return losses;
-  const bool is_mean = options.reduction == Reduction::mean;
-  const Tensor count = is_mean ? sum(targets != ignored) : Tensor();
-  Tensor loss = total_over(losses, count);
-  mark_term(loss, logits, {is_mean ? Count::Kind::items : Count::Kind::library_sum, 1, count});
-  return loss;
+template <class>
+Tensor l1_loss(const Tensor& input, const Tensor& target, const LossOptions& options) {
+  refuse_weight("l1_loss", options);
+  return pairwise("l1_loss", functor::AbsoluteError{}, input, target, options);
 }
+
+template <class>
+Tensor binary_cross_entropy(const Tensor& input, const Tensor& target, const LossOptions& options) {
+  if (input.numel() != 0) {
+    require_all((amin(input.detach()) >= 0) & (amax(input.detach()) <= 1),
+                "binary_cross_entropy: the input has a value that is not from 0 to 1. For logits, use "
+                "binary_cross_entropy_with_logits.");
+  }
+  return pairwise("binary_cross_entropy", functor::LogLoss{}, input, target, options);
+}
+
+template <class>
+Tensor kl_div(const Tensor& input, const Tensor& target, const KlDivOptions& options) {
+  if (!options.log_target) return pairwise("kl_div", functor::Divergence{}, input, target, {options.reduction});
+  require_alike("kl_div", input, target);
+  return reduced(exp(target) * (target - input), options.reduction);
+}
+
+template Tensor l1_loss<>(const Tensor&, const Tensor&, const LossOptions&);
+template Tensor binary_cross_entropy<>(const Tensor&, const Tensor&, const LossOptions&);
+template Tensor kl_div<>(const Tensor&, const Tensor&, const KlDivOptions&);
 
 Tensor Criterion::operator()(const Tensor& output, const Tensor& target) const {
   require(mean_loss_ != nullptr, "Criterion: the loss function is empty.");

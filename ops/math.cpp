@@ -20,17 +20,36 @@ Tensor unary(const char* name, const functor::Unary& f, const Tensor& input) {
   const Tensor out = empty_like(x);
   op->unary(f, out, x);
   const bool keeps_output = std::visit([](auto chosen) { return chosen.keeps_output; }, f);
-  return op.record(out, {x}, [f, kept = saved_for(x, keeps_output ? out : x)](const Tensor& grad) {
-    // Writing over a gradient that nothing else holds saves a trip to memory.
-    const Tensor value = *kept;
-    const bool reuse = is_sole_owner(grad) && has_strides(grad, dense_strides(value));
-    const Tensor result = reuse ? grad : empty_like(value);
-    kernels(grad.device()).unary_grad(f, result, grad, value);
-    return Gradients{result};
-  });
+  return differentiable(
+      op.record(out, {x}, [f, kept = saved_for(x, keeps_output ? out : x)](const Tensor& grad, const Node& node) {
+        const Tensor value = *kept;
+        if (creating_graph()) return Gradients{recorded_gradient(node, f, grad, value)};
+        // Writing over a gradient that nothing else holds saves a trip to memory.
+        const bool reuse = is_sole_owner(grad) && has_strides(grad, dense_strides(value));
+        const Tensor result = reuse ? grad : empty_like(value);
+        kernels(grad.device()).unary_grad(f, result, grad, value);
+        return Gradients{result};
+      }));
 }
 
 Tensor constant(Scalar value, const Tensor& like) { return filled({}, value, like.dtype(), like.device()); }
+
+// A number as a tensor of the dtype that an op on it and `other` has.
+Tensor number_beside(const Op& op, const Tensor& other, Scalar value) {
+  const bool wider = facts_of(value.dtype()).kind > facts_of(other.dtype()).kind;
+  const DType dtype = !wider ? other.dtype() : is_floating(value.dtype()) ? DType::float32 : value.dtype();
+  require_holds(op.name(), dtype, value);
+  return filled({}, value, dtype, other.device());
+}
+
+Tensor triangle(const char* name, const Tensor& x, std::int64_t diagonal, bool lower) {
+  const Op op(name, x);
+  op.require(x.dim() >= 2, "the tensor has shape {}, but needs at least two dimensions.", x.shape());
+  const TensorOptions there{.device = x.device()};
+  const Tensor edge = (arange(x.size(-2), there) + std::clamp(diagonal, -x.size(-2), x.size(-1))).unsqueeze(1);
+  const Tensor columns = arange(x.size(-1), there);
+  return masked_fill(x, lower ? edge < columns : edge > columns, 0);
+}
 
 }  // namespace
 
@@ -89,11 +108,11 @@ Tensor where(const Tensor& mask, const Tensor& yes, const Tensor& no) {
   const Tensor on = mask.expand(shape), a = yes.to(dtype).expand(shape), b = no.to(dtype).expand(shape);
   const Tensor out = empty_like(is_expanded(a) ? b : a);
   op->where(out, on, a, b);
-  return op.record(out, {a, b}, [on = Saved(on)](const Tensor& grad, const Node& node) {
+  return differentiable(op.record(out, {a, b}, [on = Saved(on)](const Tensor& grad, const Node& node) {
     const Tensor zero = constant(0, grad);
     return Gradients{node.needs(0) ? where(*on, grad, zero) : Tensor(),
                      node.needs(1) ? where(*on, zero, grad) : Tensor()};
-  });
+  }));
 }
 
 Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
@@ -104,12 +123,7 @@ Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
   return where(mask, constant(value, x), x);
 }
 
-Tensor tril(const Tensor& x) {
-  const Op op("tril", x);
-  op.require(x.dim() >= 2, "the tensor has shape {}, but needs at least two dimensions.", x.shape());
-  const TensorOptions there{.device = x.device()};
-  return masked_fill(x, arange(x.size(-2), there).unsqueeze(1) < arange(x.size(-1), there), 0);
-}
+Tensor tril(const Tensor& x) { return triangle("tril", x, 0, true); }
 
 bool allclose(const Tensor& a, const Tensor& b, double rtol, double atol) {
   const NoGrad no_grad;
@@ -120,5 +134,117 @@ bool allclose(const Tensor& a, const Tensor& b, double rtol, double atol) {
     return x == y || (std::isfinite(x - y) && std::abs(x - y) <= atol + rtol * std::abs(y));
   });
 }
+
+template <class>
+Tensor silu(const Tensor& x) {
+  return unary("silu", functor::Silu{}, x);
+}
+template <class>
+Tensor softplus(const Tensor& x, double beta, double threshold) {
+  return unary("softplus", functor::Softplus{{}, beta, threshold}, x);
+}
+template <class>
+Tensor elu(const Tensor& x, double alpha) {
+  return unary("elu", functor::Elu{{}, alpha}, x);
+}
+template <class>
+Tensor log1p(const Tensor& x) {
+  return unary("log1p", functor::Log1p{}, x);
+}
+template <class>
+Tensor rsqrt(const Tensor& x) {
+  return unary("rsqrt", functor::Rsqrt{}, x);
+}
+template <class>
+Tensor floor(const Tensor& x) {
+  return is_floating(x.dtype()) ? unary("floor", functor::Floor{}, x) : x.clone();
+}
+template <class>
+Tensor round(const Tensor& x) {
+  return is_floating(x.dtype()) ? unary("round", functor::Round{}, x) : x.clone();
+}
+template <class>
+Tensor sign(const Tensor& x) {
+  if (is_floating(x.dtype())) return unary("sign", functor::Sign{}, x);
+  return x.dtype() == DType::boolean ? x.clone() : clamp(x, -1, 1);
+}
+
+template <class>
+Tensor pow(const Tensor& x, const Tensor& exponent) {
+  return floating_binary("pow", functor::Power{}, x, exponent);
+}
+template <class>
+Tensor pow(Scalar base, const Tensor& exponent) {
+  return pow(number_beside(Op("pow", exponent), exponent, base.as<double>()), exponent);
+}
+
+template <class>
+Tensor clamp(const Tensor& x, std::optional<Scalar> low, std::optional<Scalar> high) {
+  require(low || high, "clamp: both sides are open. Give a low or a high bound.");
+  const bool whole = !is_floating(x.dtype()) && !is_floating((low ? low : high)->dtype());
+  return clamp(x, low.value_or(whole ? Scalar(INT64_MIN) : Scalar(-INFINITY)),
+               high.value_or(whole ? Scalar(INT64_MAX) : Scalar(INFINITY)));
+}
+template <class>
+Tensor clamp_min(const Tensor& x, Scalar low) {
+  return clamp(x, low, std::nullopt);
+}
+template <class>
+Tensor clamp_max(const Tensor& x, Scalar high) {
+  return clamp(x, std::nullopt, high);
+}
+
+template <class>
+Tensor isnan(const Tensor& x) {
+  return x != x;
+}  // NOLINT(misc-redundant-expression)
+template <class>
+Tensor isfinite(const Tensor& x) {
+  const NoGrad no_grad;
+  return is_floating(x.dtype()) ? abs(x) < INFINITY : ~isnan(x);
+}
+
+template <class>
+Tensor where(const Tensor& mask, const Tensor& yes, Scalar no) {
+  return where(mask, yes, number_beside(Op("where", yes), yes, no));
+}
+template <class>
+Tensor where(const Tensor& mask, Scalar yes, const Tensor& no) {
+  return where(mask, number_beside(Op("where", no), no, yes), no);
+}
+template <class>
+Tensor where(const Tensor& mask, Scalar yes, Scalar no) {
+  return where(mask, full({}, yes, {.device = mask.device()}), no);
+}
+
+template <class>
+Tensor tril(const Tensor& x, std::int64_t diagonal) {
+  return triangle("tril", x, diagonal, true);
+}
+template <class>
+Tensor triu(const Tensor& x, std::int64_t diagonal) {
+  return triangle("triu", x, diagonal, false);
+}
+
+template Tensor pow<>(const Tensor&, const Tensor&);
+template Tensor pow<>(Scalar, const Tensor&);
+template Tensor where<>(const Tensor&, const Tensor&, Scalar);
+template Tensor where<>(const Tensor&, Scalar, const Tensor&);
+template Tensor where<>(const Tensor&, Scalar, Scalar);
+SHOAL_INSTANTIATE(silu)
+SHOAL_INSTANTIATE(softplus)
+SHOAL_INSTANTIATE(elu)
+SHOAL_INSTANTIATE(log1p)
+SHOAL_INSTANTIATE(rsqrt)
+SHOAL_INSTANTIATE(floor)
+SHOAL_INSTANTIATE(round)
+SHOAL_INSTANTIATE(sign)
+SHOAL_INSTANTIATE(clamp)
+SHOAL_INSTANTIATE(clamp_min)
+SHOAL_INSTANTIATE(clamp_max)
+SHOAL_INSTANTIATE(isnan)
+SHOAL_INSTANTIATE(isfinite)
+SHOAL_INSTANTIATE(tril)
+SHOAL_INSTANTIATE(triu)
 
 }  // namespace shoal

@@ -1,6 +1,8 @@
 // Element-wise ops. Broadcasting and type promotion are PyTorch's.
 #pragma once
 
+#include <optional>
+
 #include "../engine/tensor.h"
 
 namespace shoal {
@@ -57,5 +59,54 @@ Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value);
 Tensor tril(const Tensor& x);
 // Whether |a - b| <= atol + rtol * |b| everywhere. They may be on different devices.
 bool allclose(const Tensor& a, const Tensor& b, double rtol = 1e-5, double atol = 1e-8);
+
+// A program may have functions of its own with the names below. They are templates, so that its own win.
+
+template <class = void>
+Tensor silu(const Tensor& x);
+// log(1 + exp(beta x)) / beta, and x itself where beta x exceeds the threshold.
+template <class = void>
+Tensor softplus(const Tensor& x, double beta = 1, double threshold = 20);
+template <class = void>
+Tensor elu(const Tensor& x, double alpha = 1);
+template <class = void>
+Tensor log1p(const Tensor& x);
+template <class = void>
+Tensor rsqrt(const Tensor& x);
+template <class = void>
+Tensor pow(const Tensor& x, const Tensor& exponent);
+template <class = void>
+Tensor pow(Scalar base, const Tensor& exponent);
+
+// Integers stay integers, and the gradient is 0. round() takes a half to the even neighbour.
+template <class = void>
+Tensor floor(const Tensor& x);
+template <class = void>
+Tensor round(const Tensor& x);
+template <class = void>
+Tensor sign(const Tensor& x);
+template <class = void>
+Tensor clamp_min(const Tensor& x, Scalar low);
+template <class = void>
+Tensor clamp_max(const Tensor& x, Scalar high);
+// With std::nullopt for a side that is open.
+template <class = void>
+Tensor clamp(const Tensor& x, std::optional<Scalar> low, std::optional<Scalar> high);
+
+template <class = void>
+Tensor isnan(const Tensor& x);
+template <class = void>
+Tensor isfinite(const Tensor& x);
+template <class = void>
+Tensor where(const Tensor& mask, const Tensor& yes, Scalar no);
+template <class = void>
+Tensor where(const Tensor& mask, Scalar yes, const Tensor& no);
+template <class = void>
+Tensor where(const Tensor& mask, Scalar yes, Scalar no);
+// They zero what is above, or below, a diagonal. 0 is the main one, and 1 the next above it.
+template <class = void>
+Tensor tril(const Tensor& x, std::int64_t diagonal);
+template <class = void>
+Tensor triu(const Tensor& x, std::int64_t diagonal = 0);
 
 }  // namespace shoal

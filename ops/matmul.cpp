@@ -51,12 +51,17 @@ Tensor product_in(bool rows, const Tensor& a, const Tensor& b) {
 }
 
 Tensor recorded_product(const Op& op, const Tensor& a, const Tensor& b) {
-  return op.record(product(a, b), {a, b},
-                   [a_rows = lies_in_rows(a), b_rows = lies_in_rows(b), left = saved_for(b, a),
-                    right = saved_for(a, b)](const Tensor& grad, const Node& node) {
-                     return Gradients{node.needs(0) ? product_in(a_rows, grad, transposed(*right)) : Tensor(),
-                                      node.needs(1) ? product_in(b_rows, transposed(*left), grad) : Tensor()};
-                   });
+  return differentiable(
+      op.record(product(a, b), {a, b},
+                [a_rows = lies_in_rows(a), b_rows = lies_in_rows(b), left = saved_for(b, a), right = saved_for(a, b)](
+                    const Tensor& grad, const Node& node) {
+                  if (creating_graph()) {
+                    return Gradients{node.needs(0) ? matmul(grad, node.input(1, *right).transpose(-1, -2)) : Tensor(),
+                                     node.needs(1) ? matmul(node.input(0, *left).transpose(-1, -2), grad) : Tensor()};
+                  }
+                  return Gradients{node.needs(0) ? product_in(a_rows, grad, transposed(*right)) : Tensor(),
+                                   node.needs(1) ? product_in(b_rows, transposed(*left), grad) : Tensor()};
+                }));
 }
 
 // The gradient of a layer's weights. With micro-batches it is added straight to what they have accumulated.
@@ -113,13 +118,18 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
                weight.shape());
   }
   const Tensor x = input.dim() == 2 ? input : input.dim() == 1 ? input.unsqueeze(0) : input.flatten(0, -2);
-  const Tensor out = op.record(
+  const Tensor out = differentiable(op.record(
       product(x, transposed(weight), bias), {x, weight, bias},
       [x = saved_for(weight, x), w = saved_for(x, weight)](const Tensor& grad, const Node& node) {
+        if (creating_graph()) {
+          return Gradients{node.needs(0) ? matmul(grad, node.input(1, *w)) : Tensor(),
+                           node.needs(1) ? matmul(grad.transpose(0, 1), node.input(0, *x)) : Tensor(),
+                           node.needs(2) ? sum(grad, 0) : Tensor()};
+        }
         const Tensor g = as_matrices(grad);
         return Gradients{node.needs(0) ? product(g, *w) : Tensor(),
                          node.needs(1) ? weight_gradient(node, g, *x) : Tensor(), node.needs(2) ? sum(g, 0) : Tensor()};
-      });
+      }));
   return input.dim() == 2 ? out : out.reshape(with_size(input.shape(), -1, weight.size(0)));
 }
 

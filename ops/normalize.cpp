@@ -125,6 +125,29 @@ class BatchNormSteps {
   std::shared_ptr<Saved> stats_ = std::make_shared<Saved>();  // both nodes need them, once the peers have answered
 };
 
+// The gradients of the input, the weight and the bias, as recorded ops.
+Gradients layer_norm_gradients(const Tensor& grad, const Tensor& x, const Tensor& weight, double eps) {
+  const Tensor centered = x - mean(x, -1, true), inverse = rsqrt(mean(centered * centered, -1, true) + eps);
+  const Tensor normalized = centered * inverse, scaled = grad * weight;
+  const auto over_rows = [](const Tensor& terms) {
+    return sum(terms.reshape({terms.numel() / terms.size(-1), terms.size(-1)}), 0);
+  };
+  return {inverse * (scaled - mean(scaled, -1, true) - normalized * mean(scaled * normalized, -1, true)),
+          over_rows(grad * normalized), over_rows(grad)};
+}
+
+Tensor dropped(const char* name, const Tensor& x, double p, bool training, bool whole_channels) {
+  require(p >= 0 && p <= 1, "{}: the probability is {}, but must be from 0 to 1.", name, p);
+  if (!training || p == 0) return x;
+  const Op op(name, x);
+  op.require_floating({x});
+  Shape channels = x.shape();
+  for (int dim = 2; dim < x.dim(); ++dim) channels.set(dim, 1);
+  const Tensor mask = whole_channels ? empty(channels, x) : empty_like(x);
+  draw(name, mask, Distribution::bernoulli, 1 - p, p == 1 ? 0 : 1 / (1 - p));
+  return x * mask;
+}
+
 }  // namespace
 
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
@@ -163,9 +186,12 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, dou
   const Tensor table = as_table(x, -1), scale = per_feature(op, x, -1, weight, 1);
   const Tensor out = empty(x.shape(), x), stats = empty({table.size(0), 2}, x);
   op->layer_norm(out, stats, table, scale, per_feature(op, x, -1, bias, 0), eps);
-  return op.record(
+  return differentiable(op.record(
       out, {x, weight, bias},
-      [table = Saved(table), stats = Saved(stats), scale = Saved(scale)](const Tensor& grad, const Node& node) {
+      [table = Saved(table), stats = Saved(stats), scale = Saved(scale), eps](const Tensor& grad, const Node& node) {
+        if (creating_graph())
+          return layer_norm_gradients(grad, node.input(0, from_table(*table, grad.shape(), -1)), node.input(1, *scale),
+                                      eps);
         const Kernels& k = kernels(grad.device());
         const Tensor g = as_table(grad, -1);
         Gradients grads{node.needs(0) ? empty(grad.shape(), grad) : Tensor(),
@@ -173,17 +199,16 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, dou
         if (node.needs(0)) k.layer_norm_grad(grads[0], g, *stats, *table, *scale);
         if (node.needs(1)) k.layer_norm_weight_grad(grads[1], g, *stats, *table);
         return grads;
-      });
+      }));
 }
 
-Tensor dropout(const Tensor& x, double p, bool training) {
-  require(p >= 0 && p <= 1, "dropout: the probability is {}, but must be from 0 to 1.", p);
-  if (!training || p == 0) return x;
-  const Op op("dropout", x);
-  op.require_floating({x});
-  const Tensor mask = empty_like(x);
-  draw("dropout", mask, Distribution::bernoulli, 1 - p, p == 1 ? 0 : 1 / (1 - p));
-  return x * mask;
+Tensor dropout(const Tensor& x, double p, bool training) { return dropped("dropout", x, p, training, false); }
+
+template <class>
+Tensor dropout2d(const Tensor& x, double p, bool training) {
+  require(x.dim() >= 2, "dropout2d: the input has shape {}, but must be [batch, channels, ...].", x.shape());
+  return dropped("dropout2d", x, p, training, true);
 }
+SHOAL_INSTANTIATE(dropout2d)
 
 }  // namespace shoal

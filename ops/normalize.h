@@ -20,4 +20,8 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight = {}, const Tensor& bias
 // In training, zeroes each element with probability p and divides the rest by 1 - p.
 Tensor dropout(const Tensor& x, double p = 0.5, bool training = true);
 
+// The same for whole channels of [batch, channels, ...].
+template <class = void>
+Tensor dropout2d(const Tensor& x, double p = 0.5, bool training = true);
+
 }  // namespace shoal

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include "ops/convert.h"
+#include "ops/math.h"
+#include "ops/reduce.h"
+
 namespace shoal::detail {
 
 Device Op::device_of(const char* name, const Tensor& tensor) {
@@ -36,6 +40,10 @@ void require_holds(const char* op, DType dtype, Scalar value) {
                      : dtype == DType::int64 ? !is_floating(value.dtype()) || (number >= -0x1p63 && number < 0x1p63)
                                              : true;
   require(holds, "{}: a tensor of {} cannot hold {}. Use a dtype that can.", op, dtype, number);
+}
+
+void require_all(const Tensor& mask, const char* message) {
+  kernels(mask.device()).check_indices(converted(~all(mask.detach()), DType::int64), 1, 0, message);
 }
 
 Shape broadcast(const Op& op, const Shape& a, const Shape& b) {

@@ -44,6 +44,9 @@ class Op {
   Span span_;
 };
 
+// Compiles an op that is declared as a template into the library.
+#define SHOAL_INSTANTIATE(name) template decltype(name<>) name<>;
+
 // Keeps `tensor` for the gradient of `of`, if that is wanted.
 inline Saved saved_for(const Tensor& of, const Tensor& tensor) {
   return Saved(tensor, of.defined() && of.requires_grad());
@@ -51,6 +54,9 @@ inline Saved saved_for(const Tensor& of, const Tensor& tensor) {
 
 // An Error that names `op` if a tensor of this dtype cannot hold the value.
 void require_holds(const char* op, DType dtype, Scalar value);
+// An Error with this literal text unless the mask is all set. A GPU reports it at its next wait, as it does a bad
+// index.
+void require_all(const Tensor& mask, const char* message);
 // The shape that two broadcast to.
 Shape broadcast(const Op& op, const Shape& a, const Shape& b);
 // The dtype of an op on the two, as in PyTorch.
@@ -68,5 +74,12 @@ Shape channels_last(const Shape& shape);
 // result is the sum of its elements over that.
 Tensor floating_binary(const char* name, const functor::Binary& functor, const Tensor& a, const Tensor& b,
                        std::optional<double> divisor = {});
+// norm(x, 2, ...) of a floating tensor, in one pass.
+Tensor two_norm(const Tensor& x, const Dims& dims, bool keepdim);
+
+// A functor's gradient once more, made of recorded ops. `node` is the op's.
+Tensor recorded_gradient(const Node& node, const functor::Unary& functor, const Tensor& grad, const Tensor& kept);
+Tensor recorded_gradient(const functor::Binary& functor, Side side, const Tensor& grad, const Tensor& a,
+                         const Tensor& b);
 
 }  // namespace shoal::detail

@@ -42,7 +42,7 @@ struct Plan {
 
 // Reduces in the order of memory, so that it copies only when the reduced dimensions are not neighbours there.
 Tensor run(const Op& op, Reducer reducer, const Tensor& input, const Plan& plan, bool keepdim, double divisor = 1) {
-  const Tensor x = input.to(facts_of(input.dtype()).summed_as);
+  const Tensor x = reducer == Reducer::sum ? input.to(facts_of(input.dtype()).summed_as) : input;
   const Shape layout = dense_strides(x);
   std::vector<int> order;  // innermost first
   order.reserve(Shape::max_size);
@@ -74,22 +74,45 @@ Tensor run(const Op& op, Reducer reducer, const Tensor& input, const Plan& plan,
 }
 
 Tensor sum_over(const Op& op, const Tensor& x, const Plan& plan, bool keepdim, double divisor) {
-  return op.record(run(op, Reducer::sum, x, plan, keepdim, divisor), {x},
-                   [source = x.shape(), kept = plan.kept, divisor](const Tensor& grad) {
-                     return Gradients{(divisor == 1 ? grad : grad / divisor).reshape(kept).expand(source)};
-                   });
+  return differentiable(op.record(run(op, Reducer::sum, x, plan, keepdim, divisor), {x},
+                                  [source = x.shape(), kept = plan.kept, divisor](const Tensor& grad) {
+                                    return Gradients{
+                                        (divisor == 1 ? grad : grad / divisor).reshape(kept).expand(source)};
+                                  }));
 }
 
 Tensor extreme(const char* name, Reducer reducer, const Tensor& x, const Dims& dims, bool keepdim) {
   const Op op(name, x);
   const Plan plan(op, x, dims);
   op.require(plan.count > 0, "there is no element to choose in a tensor of shape {}.", x.shape());
-  Tensor out = run(op, reducer, x, plan, keepdim).to(x.dtype());
-  op.record(out, {x}, [x = saved_for(x, x), out = saved_for(x, out), kept = plan.kept, dims](const Tensor& grad) {
-    const Tensor chosen = (*x == (*out).reshape(kept)).to(grad.dtype());
-    return Gradients{grad.reshape(kept) / sum(chosen, dims, true) * chosen};
-  });
+  Tensor out = run(op, reducer, x, plan, keepdim);
+  differentiable(
+      op.record(out, {x}, [x = saved_for(x, x), out = saved_for(x, out), kept = plan.kept, dims](const Tensor& grad) {
+        const Tensor chosen = (*x == (*out).reshape(kept)).to(grad.dtype());
+        return Gradients{grad.reshape(kept) / sum(chosen, dims, true) * chosen};
+      }));
   if (plan.takes_batch(x)) mark_nonlinear(out, name);
+  return out;
+}
+
+Tensor place_of(const char* name, Reducer reducer, const Tensor& x, int dim, bool keepdim) {
+  if (x.defined() && x.dim() == 0) return place_of(name, reducer, x.detach().unsqueeze(0), dim, false);
+  const Op op(name, x);
+  const Plan plan(op, x, dim);
+  op.require(plan.count > 0, "there is no element to choose along dimension {} of {}.", dim, x.shape());
+  Tensor out = empty(keepdim ? plan.kept : plan.dropped, DType::int64, x.device());
+  op->arg_extreme(reducer, out, as_contiguous(is_floating(x.dtype()) ? x : x.to(DType::int64)),
+                  extent_around(x.shape(), op.dim(dim, x)));
+  follow_batch(name, NodeKind::op, {&out, 1}, {&x, 1});
+  return out;
+}
+
+Tensor any_or_all(const char* name, Reducer reducer, const Tensor& x, const Dims& dims, bool keepdim) {
+  const Op op(name, x);
+  const Plan plan(op, x, dims);
+  Tensor out = run(op, reducer, x.dtype() == DType::boolean ? x : x != 0, plan, keepdim);
+  // Over all rows it is a test, as for NaN, and no statistic.
+  if (!plan.takes_batch(x)) follow_batch(name, NodeKind::op, {&out, 1}, {&x, 1});
   return out;
 }
 
@@ -106,11 +129,15 @@ Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
   }
   Tensor out = empty(input.shape(), input);
   op->softmax(out, as_contiguous(input), log);
-  op.record(out, {input}, [out = saved_for(input, out), log](const Tensor& grad) {
+  differentiable(op.record(out, {input}, [out = saved_for(input, out), log](const Tensor& grad, const Node& node) {
+    if (creating_graph()) {
+      const Tensor y = node.output(*out);
+      return Gradients{log ? grad - exp(y) * sum(grad, -1, true) : y * (grad - sum(grad * y, -1, true))};
+    }
     const Tensor result = empty(grad.shape(), grad);
     kernels(grad.device()).softmax_grad(result, as_contiguous(grad), *out, log);
     return Gradients{result};
-  });
+  }));
   if (over_batch) mark_nonlinear(out, name);
   return out;
 }
@@ -152,13 +179,16 @@ Tensor var(const Tensor& x, const Dims& dims, VarOptions options) {
   const Plan plan(op, x, dims);
   const double divisor = std::max(0.0, static_cast<double>(plan.count - options.correction));
   Tensor out = run(op, Reducer::variance, x, plan, options.keepdim, divisor);
-  op.record(out, {x}, [x = saved_for(x, x), kept = plan.kept, dims, divisor](const Tensor& grad) {
-    // The deviations sum to zero, so no gradient passes through the mean.
-    Tensor deviations = *x - mean(*x, dims, true);
-    const Tensor rest = mean(deviations, dims, true);  // what rounding the first mean left over
-    deviations -= masked_fill(rest, rest != rest, 0);
-    return Gradients{deviations *= (grad * (2 / divisor)).reshape(kept)};
-  });
+  differentiable(
+      op.record(out, {x}, [x = saved_for(x, x), kept = plan.kept, dims, divisor](const Tensor& grad, const Node& node) {
+        // The deviations sum to zero, so no gradient passes through the mean.
+        const Tensor values = node.input(0, *x);
+        Tensor deviations = values - mean(values, dims, true);
+        if (creating_graph()) return Gradients{deviations * (grad * (2 / divisor)).reshape(kept)};
+        const Tensor rest = mean(deviations, dims, true);  // what rounding the first mean left over
+        deviations -= masked_fill(rest, rest != rest, 0);
+        return Gradients{deviations *= (grad * (2 / divisor)).reshape(kept)};
+      }));
   if (plan.takes_batch(x)) mark_nonlinear(out, "var");
   return out;
 }
@@ -166,19 +196,39 @@ Tensor var(const Tensor& x, const Dims& dims, VarOptions options) {
 Tensor amax(const Tensor& x, const Dims& dims, bool keepdim) { return extreme("amax", Reducer::max, x, dims, keepdim); }
 Tensor amin(const Tensor& x, const Dims& dims, bool keepdim) { return extreme("amin", Reducer::min, x, dims, keepdim); }
 
-Tensor argmax(const Tensor& x, int dim, bool keepdim) {
-  if (x.defined() && x.dim() == 0) return argmax(x.detach().unsqueeze(0), dim);
-  const Op op("argmax", x);
-  const Plan plan(op, x, dim);
-  op.require(plan.count > 0, "there is no element to choose along dimension {} of {}.", dim, x.shape());
-  Tensor out = empty(keepdim ? plan.kept : plan.dropped, DType::int64, x.device());
-  op->argmax(out, as_contiguous(is_floating(x.dtype()) ? x : x.to(DType::int64)),
-             extent_around(x.shape(), op.dim(dim, x)));
-  follow_batch("argmax", NodeKind::op, {&out, 1}, {&x, 1});
-  return out;
-}
+Tensor argmax(const Tensor& x, int dim, bool keepdim) { return place_of("argmax", Reducer::max, x, dim, keepdim); }
 
 Tensor softmax(const Tensor& x, int dim) { return softmax_along("softmax", x, dim, false); }
 Tensor log_softmax(const Tensor& x, int dim) { return softmax_along("log_softmax", x, dim, true); }
+
+Tensor detail::two_norm(const Tensor& x, const Dims& dims, bool keepdim) {
+  const Op op("norm", x);
+  const Plan plan(op, x, dims);
+  Tensor out = run(op, Reducer::norm, x, plan, keepdim);
+  differentiable(op.record(
+      out, {x}, [x = saved_for(x, x), out = saved_for(x, out), kept = plan.kept](const Tensor& grad, const Node& node) {
+        const Tensor length = node.output(*out);
+        return Gradients{node.input(0, *x) * (grad / masked_fill(length, length == 0, INFINITY)).reshape(kept)};
+      }));
+  if (plan.takes_batch(x)) mark_nonlinear(out, "norm");
+  return out;
+}
+
+template <class>
+Tensor argmin(const Tensor& x, int dim, bool keepdim) {
+  return place_of("argmin", Reducer::min, x, dim, keepdim);
+}
+template <class>
+Tensor any(const Tensor& x, const Dims& dims, bool keepdim) {
+  return any_or_all("any", Reducer::max, x, dims, keepdim);
+}
+template <class>
+Tensor all(const Tensor& x, const Dims& dims, bool keepdim) {
+  return any_or_all("all", Reducer::min, x, dims, keepdim);
+}
+
+SHOAL_INSTANTIATE(argmin)
+SHOAL_INSTANTIATE(any)
+SHOAL_INSTANTIATE(all)
 
 }  // namespace shoal

@@ -54,11 +54,9 @@ void detail::require_fits(const char* op, DType dtype, const Tensor& values) {
   }
   // Reading the two would make the host wait, so the device reports a misfit as it does a bad index.
   const Tensor fits = bytes ? (lowest > -1) & (highest < 256) : (lowest >= -0x1p63) & (highest < 0x1p63);
-  kernels(values.device())
-      .check_indices(
-          converted(~fits, DType::int64), 1, 0,
-          bytes ? "cast: uint8 cannot hold a value. clamp() the tensor first, and replace any NaN with where()."
-                : "cast: int64 cannot hold a value. clamp() the tensor first, and replace any NaN with where().");
+  require_all(fits,
+              bytes ? "cast: uint8 cannot hold a value. clamp() the tensor first, and replace any NaN with where()."
+                    : "cast: int64 cannot hold a value. clamp() the tensor first, and replace any NaN with where().");
 }
 
 Tensor detail::converted(const Tensor& tensor, DType dtype) {
@@ -79,8 +77,9 @@ void detail::warn_if_reshape_copied(const char* op, const Tensor& target) {
 
 Tensor Tensor::to(Device device) const {
   if (device == this->device()) return *this;
-  const Tensor out = record("to", copy_of(*this, device), {*this},
-                            [source = this->device()](const Tensor& grad) { return Gradients{grad.to(source)}; });
+  const Tensor out =
+      differentiable(record("to", copy_of(*this, device), {*this},
+                            [source = this->device()](const Tensor& grad) { return Gradients{grad.to(source)}; }));
   return linear_in(out, *this, [device](const Tensor& x) { return x.to(device); });
 }
 
@@ -89,18 +88,20 @@ Tensor Tensor::to(DType dtype) const {
   const Op op("cast", *this);
   require_fits("cast", dtype, *this);
   const Tensor out = converted(*this, dtype);
-  op.record(out, {*this}, [source = this->dtype()](const Tensor& grad) { return Gradients{grad.to(source)}; });
+  differentiable(
+      op.record(out, {*this}, [source = this->dtype()](const Tensor& grad) { return Gradients{grad.to(source)}; }));
   return linear_in(out, *this, [dtype](const Tensor& x) { return x.to(dtype); });
 }
 
 Tensor Tensor::clone() const {
-  return linear_in(Op("clone", *this).record(copy_of(*this), {*this}, unchanged), *this, std::identity());
+  return linear_in(differentiable(Op("clone", *this).record(copy_of(*this), {*this}, unchanged)), *this,
+                   std::identity());
 }
 
 Tensor Tensor::contiguous() const {
   if (is_contiguous(*this)) return *this;
   const Op op("contiguous", *this);
-  return linear_in(op.record(as_contiguous(*this), {*this}, unchanged), *this, std::identity());
+  return linear_in(differentiable(op.record(as_contiguous(*this), {*this}, unchanged)), *this, std::identity());
 }
 
 Tensor Tensor::reshape(const Shape& shape) const {
@@ -120,15 +121,23 @@ Tensor Tensor::reshape(const Shape& shape) const {
     impl(copy).storage->reshaped_from = impl(*this).storage;
     return copy.reshape(sizes);
   }
-  const Tensor out =
-      record("reshape", view(*this, sizes, *steps), {*this}, [source = this->shape()](const Tensor& grad) {
+  const Tensor out = differentiable(
+      record("reshape", detail::view(*this, sizes, *steps), {*this}, [source = this->shape()](const Tensor& grad) {
         // A copy that becomes a leaf's gradient is the user's to change.
         return Gradients{(strides_as(grad, source) ? grad : grad.contiguous()).reshape(source)};
-      });
+      }));
   // Cutting the first dimension into fewer than the rows, as in {views, rows, ...}, puts the batch behind it.
   const bool cut = dim() > 0 && sizes.size() != 0 && sizes[0] < size(0) && sizes[0] != impl(out).batch.rows;
   if (cut) move_batch(out, BatchMark::inner);
   return linear_in(out, *this, [sizes](const Tensor& x) { return x.reshape(sizes); });
+}
+
+Tensor Tensor::view(const Shape& shape) const {
+  Tensor out = reshape(shape);
+  require(impl(out).storage == impl(*this).storage,
+          "view: the elements of {} do not lie in memory as {} needs. Use reshape(), which copies them.", this->shape(),
+          shape);
+  return out;
 }
 
 Tensor Tensor::flatten(int start_dim, int end_dim) const {
@@ -153,8 +162,8 @@ Tensor Tensor::permute(const Shape& dims) const {
   }
   require(dims.size() == shape().size() && seen + 1 == 1U << dim(),
           "permute: {} does not name each dimension of {} once.", dims, shape());
-  const Tensor out = record("permute", view(*this, sizes, steps), {*this},
-                            [inverse](const Tensor& grad) { return Gradients{grad.permute(inverse)}; });
+  const Tensor out = differentiable(record("permute", detail::view(*this, sizes, steps), {*this},
+                                           [inverse](const Tensor& grad) { return Gradients{grad.permute(inverse)}; }));
   if (dim() > 0 && inverse[0] != 0) move_batch(out, BatchMark::inner);
   return linear_in(out, *this, [dims](const Tensor& x) { return x.permute(dims); });
 }
@@ -166,25 +175,6 @@ Tensor Tensor::transpose(int dim0, int dim1) const {
   Shape dims;
   for (int i = 0; i < dim(); ++i) dims.push_back(i == a ? b : i == b ? a : i);
   return permute(dims);
-}
-
-Tensor Tensor::narrow(int dim, std::int64_t start, std::int64_t length) const {
-  const int d = wrap_dim("narrow", dim, shape());
-  const std::int64_t first = start < 0 ? start + size(d) : start;
-  require(first >= 0 && length >= 0 && length <= size(d) - first,
-          "narrow: {} elements from {} do not fit in dimension {} of {}.", length, start, dim, shape());
-  const Tensor out = view(*this, with_size(shape(), d, length), strides(*this), first * strides(*this)[d]);
-  record("narrow", out, {*this}, [d, first, length](const Tensor& grad, const Node& node) {
-    add_to_input(node, 0, [&](const Tensor& sum) { add_into(sum.narrow(d, first, length), grad); });
-    return Gradients(1);
-  });
-  return linear_in(out, *this, [=](const Tensor& x) { return x.narrow(d, first, length); });
-}
-
-Tensor Tensor::operator[](std::int64_t row) const {
-  require(dim() > 0 && row >= -size(0) && row < size(0), "operator[]: a tensor of shape {} has no row {}.", shape(),
-          row);
-  return narrow(0, row, 1).squeeze(0);
 }
 
 Tensor Tensor::squeeze(int dim) const {
@@ -215,10 +205,10 @@ Tensor Tensor::expand(const Shape& shape) const {
     steps.set(i, sizes[i] == own && i >= added ? strides(*this)[i - added] : 0);
     if (sizes[i] != own) spread.list.push_back(i);
   }
-  const Tensor out =
-      record("expand", view(*this, sizes, steps), {*this}, [source = this->shape(), spread](const Tensor& grad) {
-        return Gradients{(spread.list.size() == 0 ? grad : sum(grad, spread, true)).reshape(source)};
-      });
+  const Tensor out = differentiable(record(
+      "expand", detail::view(*this, sizes, steps), {*this}, [source = this->shape(), spread](const Tensor& grad) {
+        return Gradients{(spread.list.size() == 0 ? grad : grad.sum(spread, true)).reshape(source)};
+      }));
   if (added > 0) move_batch(out, BatchMark::inner);
   return linear_in(out, *this, [sizes](const Tensor& x) { return x.expand(sizes); });
 }

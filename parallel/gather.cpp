@@ -54,7 +54,7 @@ Tensor gather(const std::vector<Tensor>& parts, Device output_device, int dim) {
       shards.push_back(grads[0].narrow(dim, place.first, place.length).to(place.device));
     return shards;
   });
-  return joined;
+  return differentiable(joined);
 }
 
 }  // namespace shoal::parallel

@@ -13,6 +13,7 @@ std::vector<Tensor> copies_on(const Tensor& tensor, const std::vector<Device>& d
   for (const Device device : devices) copies.push_back(tensor.detach().to(device));
 
   record_many("replicate", copies, {&tensor, 1}, [source = tensor.device()](Gradients& grads, const Node& node) {
+    if (creating_graph()) return recorded_sums(grads, node);
     // Each is added as it is fetched, so the source never holds them all. A replica that did not use it has none.
     Tensor sum;
     for (Tensor& slot : grads) {
@@ -27,6 +28,7 @@ std::vector<Tensor> copies_on(const Tensor& tensor, const std::vector<Device>& d
     }
     return Gradients{sum};
   });
+  if (!copies.empty()) differentiable(copies[0]);
   return copies;
 }
 

@@ -30,6 +30,7 @@ std::vector<Tensor> scatter(const Tensor& tensor, const std::vector<Device>& dev
     }
     return Gradients{gather(grads, source, dim)};
   });
+  differentiable(shards[0]);
   return shards;
 }
 

@@ -10,6 +10,7 @@
 #include "engine/autograd/formula.h"
 #include "engine/autograd/graph.h"
 #include "engine/autograd/observer.h"
+#include "engine/autograd/selection.h"
 #include "engine/copy.h"
 #include "engine/require.h"
 #include "engine/runtime/recorder.h"
@@ -50,6 +51,10 @@ void accumulate(Tensor& sum, Tensor grad) {
     sum = std::move(grad);
     return;
   }
+  if (creating_graph()) {
+    sum = recorded_sum(sum, grad);
+    return;
+  }
   if (!is_sole_owner(sum)) sum = copy_of(sum);
   add_into(sum, grad);
 }
@@ -60,14 +65,17 @@ bool runs_early(const Node& node) { return node.kind == NodeKind::leaf || node.k
 
 class Pass {
  public:
-  explicit Pass(std::vector<Root> roots, bool retain_graph) : roots_(std::move(roots)), retain_graph_(retain_graph) {}
+  Pass(std::vector<Root> roots, bool retain_graph, Selection* selection)
+      : roots_(std::move(roots)), retain_graph_(retain_graph), selection_(selection) {}
 
   void run() {
     plan();
-    tell_observers();
+    if (!selection_) tell_observers();
     if (listening()) report([&](Listener& listener) { listener.graph(order_); });
-    for (Root& root : roots_)
-      accumulate(steps_.at(root.edge.node.get()).grads[root.edge.slot], constant_of(std::exchange(root.grad, {})));
+    for (Root& root : roots_) {
+      accumulate(steps_.at(root.edge.node.get()).grads[root.edge.slot], records() ? root.grad : constant_of(root.grad));
+      root.grad = {};
+    }
     FirstFailure failure;
     fork_join(threads_.size(), [&](std::size_t i) {
       if (failure.guard([&] { run_nodes_of(threads_[i]); })) return;
@@ -76,10 +84,14 @@ class Pass {
     });
     failure.rethrow();
     for (const auto& observer : observers_) observer->finish();
-    if (observers_.empty()) mark_gradients(order_, roots_[0].tensor);
+    if (observers_.empty() && !selection_) mark_gradients(order_, roots_[0].tensor);
   }
 
   bool on_one_thread() const { return threads_.size() == 1; }
+  bool reaches_leaves() const { return selection_ == nullptr; }
+  bool wants(const Edge& edge) const {
+    return edge.node && (!selection_ || selection_->wanted.contains(edge.node.get()));
+  }
 
   // The sum that this thread's gradients for an input go to, which nothing else can see.
   Tensor own_sum(const Node& node, std::size_t input) {
@@ -101,6 +113,8 @@ class Pass {
   }
 
  private:
+  bool records() const { return selection_ != nullptr && selection_->create_graph; }
+
   void plan() {
     std::pmr::vector<Node*> found(&arena_);
     found.reserve(16);
@@ -108,12 +122,12 @@ class Pass {
       if (steps_.try_emplace(root.edge.node.get()).second) found.push_back(root.edge.node.get());
     }
     for (std::size_t i = 0; i < found.size(); ++i) {
-      require(!found[i]->released,
+      require(!found[i]->released || selection_,
               "backward: an earlier backward() has freed this graph (at {}). Run the forward pass again, or give the "
               "first call {{.retain_graph = true}}.",
               found[i]->name);
       for (const Edge& edge : found[i]->inputs) {
-        if (!edge.node) continue;
+        if (!wants(edge)) continue;
         const auto [entry, is_new] = steps_.try_emplace(edge.node.get());
         ++entry->second.consumers;
         if (is_new) found.push_back(edge.node.get());
@@ -162,7 +176,7 @@ class Pass {
     if (std::find(threads_.begin(), threads_.end(), thread) == threads_.end()) threads_.push_back(thread);
     // A leaf goes right after its last consumer, so its gradient is complete as early as it can be. So does a bucket.
     for (const Edge& edge : node.inputs) {
-      if (edge.node && runs_early(*edge.node) && --steps_.at(edge.node.get()).consumers == 0)
+      if (wants(edge) && runs_early(*edge.node) && --steps_.at(edge.node.get()).consumers == 0)
         place(*edge.node, edge.node->as_leaf() ? thread : edge.node->thread);
     }
   }
@@ -170,7 +184,8 @@ class Pass {
   // No thread can wait for ever: the earliest node that has not run waits for nothing.
   void run_nodes_of(std::uint64_t thread) {
     TaskContext& context = task_context();
-    const Scoped no_grad(context.recording, false);
+    const Scoped recording(context.recording, records());
+    context.clock = clock_;
     const Scoped inside(context.in_backward, true);
     const Scoped current(context.pass, this);
     for (Node* node : order_) {
@@ -194,17 +209,21 @@ class Pass {
                      [](auto& a, auto& b) { return a.sender < b.sender; });
     for (Delivery& delivery : step.deliveries) accumulate(step.grads[delivery.slot], std::move(delivery.grad));
     if (step.hook_turn >= 0) run_hooks(node, step.grads);
+    if (selection_) selection_->collect(node, step.grads);
 
     const bool any = std::any_of(step.grads.begin(), step.grads.end(), [](auto& grad) { return grad.defined(); });
-    Gradients results = any ? node.backward(step.grads) : Gradients(node.inputs.size());
+    Gradients results = !any         ? Gradients(node.inputs.size())
+                        : selection_ ? selection_->run(node, step.grads)
+                                     : node.backward(step.grads);
     require(results.size() == node.inputs.size(), "backward: {} gave {} gradients for {} inputs.", node.name,
             results.size(), node.inputs.size());
     step.grads.clear();
-    if (!retain_graph_) node.release();
+    const bool has_run = !selection_ || std::ranges::any_of(node.inputs, [&](const Edge& edge) { return wants(edge); });
+    if (!retain_graph_ && has_run) node.release();
     for (const auto& observer : observers_) observer->ran(node);
 
     for (std::size_t i = 0; i < results.size(); ++i) {
-      if (node.needs(i)) deliver(std::move(results[i]), node.inputs[i], node, step);
+      if (wants(node.inputs[i])) deliver(std::move(results[i]), node.inputs[i], node, step);
     }
     progress_.notify();
   }
@@ -213,8 +232,8 @@ class Pass {
     for (const auto& hook : std::vector(node.hooks)) {  // a copy, since a hook may remove itself
       Tensor& grad = grads[hook->slot];
       if (!grad.defined()) continue;
-      if (!is_sole_owner(grad)) grad = copy_of(grad);  // a hook may change it in place
-      if (const Tensor replaced = hook->call(grad); replaced.defined()) grad = replaced.detach();
+      if (!is_sole_owner(grad)) grad = grad.clone();  // a hook may change it in place
+      if (const Tensor replaced = hook->call(grad); replaced.defined()) grad = records() ? replaced : replaced.detach();
       check_fits(grad, node.outputs[hook->slot], "a hook");
     }
     ++hooks_done_;
@@ -237,6 +256,8 @@ class Pass {
 
   std::vector<Root> roots_;
   bool retain_graph_;
+  Selection* selection_;
+  std::uint64_t clock_ = task_context().clock;
   std::array<std::byte, 4096> room_;  // so that planning a small graph allocates nothing
   std::pmr::monotonic_buffer_resource arena_{room_.data(), room_.size()};
   std::pmr::unordered_map<const Node*, Step> steps_{&arena_};
@@ -250,17 +271,23 @@ class Pass {
   std::vector<std::unique_ptr<PassObserver>> observers_;
 };
 
-void run_backward(std::vector<Root> roots, bool retain_graph) {
+bool Node::needs(std::size_t input) const {
+  const Pass* pass = task_context().pass;
+  return pass != nullptr ? pass->wants(inputs[input]) : inputs[input].node != nullptr;
+}
+
+void run_backward(std::vector<Root> roots, bool retain_graph, Selection* selection) {
   require(!task_context().in_backward, "backward: called from a hook or a gradient, inside another backward pass.");
   if (roots.empty()) return;
   const Span span({Activity::phase, "backward", roots[0].grad.device()});
-  Pass(std::move(roots), retain_graph).run();
+  Pass(std::move(roots), retain_graph, selection).run();
 }
 
 bool add_to_leaf(const Node& node, std::size_t input, FunctionRef<void(const Tensor& sum)> add) {
   Leaf* leaf = node.inputs[input].node->as_leaf();
   // A hook must see the pass's own part, and several threads would add in the order of arrival.
-  if (!leaf || !leaf->hooks.empty() || !task_context().pass->on_one_thread()) return false;
+  const Pass& pass = *task_context().pass;
+  if (!leaf || !leaf->hooks.empty() || !pass.on_one_thread() || !pass.reaches_leaves()) return false;
   const std::lock_guard lock(leaf->mutex);
   const Tensor& sum = leaf->grad;
   if (leaf->frozen || !sum.defined() || !is_sole_owner(sum) || !is_contiguous(sum)) return false;
@@ -278,27 +305,28 @@ void add_to_input(const Node& node, std::size_t input, FunctionRef<void(const Te
   add(sum);
 }
 
+Tensor seed_for(const char* operation, const Tensor& tensor, const Tensor& grad) {
+  require(tensor.requires_grad(),
+          "{}: the tensor has no graph. It was computed under NoGrad, or from tensors of which none requires a "
+          "gradient.",
+          operation);
+  require(grad.defined() || tensor.numel() == 1,
+          "{}: the tensor has shape {}, not one element. Reduce it with sum() or mean(), or pass its gradient.",
+          operation, tensor.shape());
+  if (!grad.defined()) return filled(tensor.shape(), 1, tensor.dtype(), tensor.device());
+  require(grad.shape() == tensor.shape(), "{}: the gradient has shape {}, but the tensor has {}.", operation,
+          grad.shape(), tensor.shape());
+  Tensor seed = grad.to(tensor.device()).to(tensor.dtype());
+  impl(seed).storage->is_partial = is_partial(grad);
+  return seed;
+}
+
 }  // namespace detail
 
 void Tensor::backward(const Tensor& grad, BackwardOptions options) const {
-  using namespace detail;
-  require(requires_grad(),
-          "backward: the tensor has no graph. It was computed under NoGrad, or from tensors of which none requires a "
-          "gradient.");
-  require(grad.defined() || numel() == 1,
-          "backward: the tensor has shape {}, not one element. Reduce it with sum() or mean(), or pass its gradient.",
-          shape());
-  require(!grad.defined() || grad.shape() == shape(), "backward: the gradient has shape {}, but the tensor has {}.",
-          grad.defined() ? grad.shape() : shape(), shape());
-  Tensor seed = grad.defined() ? grad : filled(shape(), 1, dtype(), device());
-  if (seed.dtype() != dtype() || seed.device() != device()) {
-    seed = empty(shape(), *this);
-    copy_into(seed, grad);
-    impl(seed).storage->is_partial = is_partial(grad);
-  }
-  std::vector<Root> roots;
-  roots.push_back({impl(*this).edge, std::move(seed), *this});
-  run_backward(std::move(roots), options.retain_graph);
+  std::vector<detail::Root> roots;
+  roots.push_back({detail::impl(*this).edge, detail::seed_for("backward", *this, grad), *this});
+  detail::run_backward(std::move(roots), options.retain_graph);
 }
 
 }  // namespace shoal

@@ -94,6 +94,10 @@ bool reduces_batch(const Tensor& x, bool first_dimension, bool all_dimensions);
 // `out` is a reduction of `x` over the batch.
 void mark_term(const Tensor& out, const Tensor& x, Count count);
 void mark_nonlinear(const Tensor& out, const char* op);
+// The same if `out` comes from all of x's elements along `dim`, and that is the batch.
+inline void mark_if_across_rows(const Tensor& out, const Tensor& x, int dim, const char* op) {
+  if (dim == 0 && impl(x).batch.place == BatchMark::first) mark_nonlinear(out, op);
+}
 // `out` comes from all of x's rows, which may or may not be a shard's.
 void mark_reduced(const Tensor& out, const Tensor& x);
 // `out` is the product of two matrices, which may sum over the rows, or pair them.

@@ -42,8 +42,9 @@ enum class NodeKind : char {
 };
 
 class Leaf;
+struct Selection;
 
-class Node {
+class Node : public std::enable_shared_from_this<Node> {
  public:
   Node() = default;
   Node(const Node&) = delete;
@@ -57,7 +58,12 @@ class Node {
   // Null if it is another kind.
   Leaf* as_leaf();
   // Whether anything wants the gradient of this input.
-  bool needs(std::size_t input) const { return inputs[input].node != nullptr; }
+  bool needs(std::size_t input) const;
+  // A saved input or output. While creating_graph(), it is put back at its place in the graph.
+  Tensor input(std::size_t index, const Tensor& saved) const;
+  Tensor output(const Tensor& saved) const;
+  // What an input's gradient must look like, if it has one.
+  const Slot& slot_of(std::size_t input) const { return inputs[input].node->outputs[inputs[input].slot]; }
 
   NodeKind kind = NodeKind::op;
   std::string name;  // for messages and traces only
@@ -69,6 +75,7 @@ class Node {
   std::uint64_t thread = 0;            // which recorded it
   int threads = 0;                     // that task's share of the CPU threads
   bool released = false;
+  bool is_differentiable = false;  // see differentiable()
 };
 
 // The end of the graph for a tensor that no op made: it sums and keeps the gradient.
@@ -93,8 +100,23 @@ struct Root {
   Tensor grad;
   Tensor tensor{};  // whose edge it is, if that is still at hand
 };
-// One backward pass from all the roots, which may share a graph.
-void run_backward(std::vector<Root> roots, bool retain_graph = false);
+// One backward pass from all the roots, which may share a graph. With a selection, it is autograd::grad's.
+void run_backward(std::vector<Root> roots, bool retain_graph = false, Selection* selection = nullptr);
+// The gradient that a pass starts from: `grad` as the tensor's own would be, or else 1.
+Tensor seed_for(const char* operation, const Tensor& tensor, const Tensor& grad);
+
+// Whether this backward pass is itself being recorded, for a gradient of gradients.
+inline bool creating_graph() { return task_context().in_backward && task_context().recording; }
+// Promises of the op that has just recorded `output` that its gradient is made of recorded ops while creating_graph().
+// Such a pass gives an Error at any other op.
+inline Tensor differentiable(Tensor output) {
+  if (Node* node = impl(output).edge.node.get()) node->is_differentiable = true;
+  return output;
+}
+// For a node with several outputs for each input, output i being a copy of input i % inputs: the recorded sums.
+Gradients recorded_sums(const Gradients& grads, const Node& node);
+// a + b, recorded.
+Tensor recorded_sum(const Tensor& a, const Tensor& b);
 
 // The tensor's Leaf, made if need be and brought up to date with its layout; an Error that names `op` if an op made it.
 Leaf& leaf_of(const char* op, const Tensor& tensor);

@@ -1,1 +1,1 @@
-sources += files('backward.cpp', 'checkpoint.cpp', 'formula.cpp', 'gradcheck.cpp', 'gradient_use.cpp', 'graph.cpp')
+sources += files('backward.cpp', 'checkpoint.cpp', 'formula.cpp', 'gradcheck.cpp', 'gradient_use.cpp', 'grad.cpp', 'graph.cpp')

@@ -53,6 +53,8 @@ bool suits_vectors(const Tensor& image, const Tensor& places) {
 
 class Tuned final : public Reference {
  public:
+  void sort(In out, In x, bool descending) const override { cpu::sort(out, x, descending); }
+
   void matmul(In out, In a, In b, In bias) const override {
     if (!is_float32(out)) return Reference::matmul(out, a, b, bias);
     const cpu::Product p = product_of(out, a, b, bias);

@@ -15,6 +15,7 @@
 #if defined(__x86_64__) && defined(__GLIBC__) && __GLIBC_MINOR__ >= 35 && !defined(__clang__)
 extern "C" {
 [[gnu::simd("notinbranch")]] float expf(float) noexcept;
+[[gnu::simd("notinbranch")]] float expm1f(float) noexcept;
 [[gnu::simd("notinbranch")]] float logf(float) noexcept;
 [[gnu::simd("notinbranch")]] float log1pf(float) noexcept;
 [[gnu::simd("notinbranch")]] float sinf(float) noexcept;

@@ -55,4 +55,7 @@ void conv2d_input_grad(const Tensor& out, const Tensor& grad, const Tensor& weig
 void conv2d_weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, const Window& window);
 }  // namespace onednn
 
+// Kernels::sort.
+void sort(const Tensor& out, const Tensor& x, bool descending);
+
 }  // namespace shoal::detail::cpu

@@ -83,7 +83,7 @@ void Portable::pick(In picked, In table, In indices, Extent extent, bool each) c
 
 void Portable::pick_grad(In table, In picked, In indices, Extent extent, bool each) const {
   if (table.numel() == 0 || picked.numel() == 0) return;
-  dispatch_floating(table.dtype(), [&]<class T>(T) { add_back<T>(table, picked, indices, extent, each); });
+  dispatch_wide(table.dtype(), [&]<class T>(T) { add_back<T>(table, picked, indices, extent, each); });
 }
 
 void Portable::arange(In out) const {

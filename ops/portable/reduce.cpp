@@ -1,4 +1,4 @@
-// Sums, variances, extremes and argmax.
+// Sums, variances, norms, extremes and their places.
 #include "ops/portable/reduce.h"
 
 #include <limits>
@@ -53,10 +53,23 @@ void reduce_variance(In out, In x, Extent extent, double divisor) {
       Plus{}, [=] SHOAL_DEVICE(int64_t at, double total) { to[at] = static_cast<T>(total * correction); });
 }
 
-// The first place that holds the maximum, or NaN. Two plain passes vectorize; one with pairs does not.
 template <class T>
-void find_largest(In out, In x, In maxima, Extent extent) {
-  const T *from = data<T>(x), *top = data<T>(maxima);
+void reduce_norm(In out, In x, Extent extent) {
+  const T* from = data<T>(x);
+  T* to = data<T>(out);
+  reduce_middle(
+      x.device(), extent, 0.0,
+      [=] SHOAL_DEVICE(int64_t o, int64_t j, int64_t i) {
+        const double value = from[(o * extent.length + j) * extent.inner + i];
+        return value * value;
+      },
+      Plus{}, [=] SHOAL_DEVICE(int64_t at, double total) { to[at] = static_cast<T>(std::sqrt(total)); });
+}
+
+// The first place that holds the extreme, or NaN. Two plain passes vectorize; one with pairs does not.
+template <class T>
+void find_extreme(In out, In x, In extremes, Extent extent) {
+  const T *from = data<T>(x), *top = data<T>(extremes);
   auto* to = data<int64_t>(out);
   reduce_middle(
       x.device(), extent, extent.length,
@@ -73,6 +86,12 @@ void find_largest(In out, In x, In maxima, Extent extent) {
 void Portable::reduce(Reducer reducer, In out, In x, Extent extent, double divisor) const {
   if (reducer == Reducer::variance)
     return dispatch_floating(x.dtype(), [&]<class T>(T) { reduce_variance<T>(out, x, extent, divisor); });
+  if (reducer == Reducer::norm)
+    return dispatch_floating(x.dtype(), [&]<class T>(T) { reduce_norm<T>(out, x, extent); });
+  if (size_of(x.dtype()) == 1) {
+    if (reducer == Reducer::max) return reduce_values<std::uint8_t, int, functor::Maximum>(out, x, extent, 0, 1);
+    return reduce_values<std::uint8_t, int, functor::Minimum>(out, x, extent, x.dtype() == DType::boolean ? 1 : 255, 1);
+  }
   dispatch_wide(x.dtype(), [&]<class T>(T) {
     using Total = std::conditional_t<std::integral<T>, T, double>;
     if (reducer == Reducer::max) return reduce_values<T, T, functor::Maximum>(out, x, extent, lowest<T>(), 1);
@@ -81,10 +100,10 @@ void Portable::reduce(Reducer reducer, In out, In x, Extent extent, double divis
   });
 }
 
-void Portable::argmax(In out, In x, Extent extent) const {
-  const Tensor maxima = empty(out.shape(), x);
-  reduce(Reducer::max, maxima, x, extent, 1);
-  dispatch_wide(x.dtype(), [&]<class T>(T) { find_largest<T>(out, x, maxima, extent); });
+void Portable::arg_extreme(Reducer reducer, In out, In x, Extent extent) const {
+  const Tensor extremes = empty(out.shape(), x);
+  reduce(reducer, extremes, x, extent, 1);
+  dispatch_wide(x.dtype(), [&]<class T>(T) { find_extreme<T>(out, x, extremes, extent); });
 }
 
 }  // namespace shoal::detail::SHOAL_BACKEND

@@ -14,9 +14,10 @@ namespace {
 // Sums the replicas' gradients on the source, in the order of the replicas and with one copy from each.
 class SumByCopies final : public Node {
  public:
-  explicit SumByCopies(Device source) : source_(source) {}
+  explicit SumByCopies(Device source) : source_(source) { is_differentiable = true; }
 
   Gradients backward(Gradients& grads) override {
+    if (creating_graph()) return recorded_sums(grads, *this);
     Gradients sums(inputs.size());  // one that no replica used stays undefined
     for (std::size_t first = 0; first < grads.size(); first += sums.size()) {
       std::vector<Tensor> copy_to, copy_from, add_to, add_from;

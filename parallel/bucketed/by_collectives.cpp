@@ -105,9 +105,12 @@ class InFlight {
 class StartReduce final : public Node {
  public:
   StartReduce(GpuRanks ranks, std::shared_ptr<InFlight> in_flight)
-      : ranks_(std::move(ranks)), in_flight_(std::move(in_flight)) {}
+      : ranks_(std::move(ranks)), in_flight_(std::move(in_flight)) {
+    is_differentiable = true;
+  }
 
   Gradients backward(Gradients& grads) override {
+    if (creating_graph()) return recorded_sums(grads, *this);
     const std::size_t count = inputs.size();
     Packing packing;
     std::vector<std::size_t> used;  // by any replica. The others keep an undefined gradient.
@@ -149,9 +152,12 @@ class StartReduce final : public Node {
 // Unpacks all sums in one launch, where each leaf would copy its own.
 class FinishReduce final : public Node {
  public:
-  explicit FinishReduce(std::shared_ptr<InFlight> in_flight) : in_flight_(std::move(in_flight)) {}
+  explicit FinishReduce(std::shared_ptr<InFlight> in_flight) : in_flight_(std::move(in_flight)) {
+    is_differentiable = true;
+  }
 
   Gradients backward(Gradients& sums) override {
+    if (creating_graph()) return std::move(sums);
     in_flight_->join();
     std::vector<Tensor> to, from;
     for (Tensor& sum : sums) {

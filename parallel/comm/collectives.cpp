@@ -187,6 +187,35 @@ Tensor joining_backward(const Tensor& input, bool any_tracked) {
   return input.detach().requires_grad_();
 }
 
+Tensor recorded_scatter(const SharedGroup& group, const char* operation, const Tensor& whole, const RowBounds& rows);
+
+Tensor recorded_gather(const SharedGroup& group, const char* operation, const Tensor& part,
+                       std::string_view purpose = {}) {
+  Gathered gathered = gather_rows(*group, operation, part, purpose);
+  return differentiable(record(
+      "all_gather", gathered.whole, {joining_backward(part, gathered.any_tracked)},
+      [group, rows = std::move(gathered.rows)](const Tensor& grad) {
+        return Gradients{recorded_scatter(group, "all_gather's gradient", grad, rows)};
+      },
+      NodeKind::collective));
+}
+
+Tensor recorded_scatter(const SharedGroup& group, const char* operation, const Tensor& whole, const RowBounds& rows) {
+  const auto [own, any_tracked] = sum_rows(*group, operation, whole, rows);
+  return differentiable(record(
+      "reduce_scatter", own, {joining_backward(whole, any_tracked)},
+      [group](const Tensor& grad) { return Gradients{recorded_gather(group, "reduce_scatter's gradient", grad)}; },
+      NodeKind::collective));
+}
+
+Tensor recorded_all_sum(const SharedGroup& group, const char* operation, const Tensor& term) {
+  const auto [total, any_tracked] = sum_all(*group, operation, term);
+  return differentiable(record(
+      "all_sum", total, {joining_backward(term, any_tracked)},
+      [group](const Tensor& grad) { return Gradients{recorded_all_sum(group, "all_sum's gradient", grad)}; },
+      NodeKind::collective));
+}
+
 Tensor transfer(Group& group, const char* operation, const Tensor& outgoing, int to, int from) {
   const Tensor stage = to < 0 ? Tensor() : staged(outgoing, outgoing.dtype(), group.device());
   Tensor arrived;
@@ -201,13 +230,7 @@ Tensor transfer(Group& group, const char* operation, const Tensor& outgoing, int
 }  // namespace
 
 Tensor all_gather(const SharedGroup& group, const Tensor& part, std::string_view purpose) {
-  Gathered gathered = gather_rows(*group, "all_gather", part, purpose);
-  return record(
-      "all_gather", gathered.whole, {joining_backward(part, gathered.any_tracked)},
-      [group, rows = std::move(gathered.rows)](const Tensor& grad) {
-        return Gradients{sum_rows(*group, "all_gather's gradient", grad, rows).first};
-      },
-      NodeKind::collective);
+  return recorded_gather(group, "all_gather", part, purpose);
 }
 
 class AsyncCall {
@@ -265,11 +288,7 @@ Work ProcessGroup::all_reduce_async(Tensor tensor, ReduceOp op) const {
 }
 
 Tensor ProcessGroup::all_sum(const Tensor& tensor) const {
-  const auto [total, any_tracked] = sum_all(*group_, "all_sum", tensor);
-  Tensor out = record(
-      "all_sum", total, {joining_backward(tensor, any_tracked)},
-      [group = group_](const Tensor& grad) { return Gradients{sum_all(*group, "all_sum's gradient", grad).first}; },
-      NodeKind::collective);
+  Tensor out = recorded_all_sum(group_, "all_sum", tensor);
   if (size() > 1) mark_joined(out, formula_of(tensor));
   return out;
 }
@@ -300,13 +319,7 @@ Tensor ProcessGroup::all_gather(const Tensor& tensor) const {
 
 Tensor ProcessGroup::reduce_scatter(const Tensor& tensor) const {
   require_rows("reduce_scatter", tensor);
-  const auto [own, any_tracked] = sum_rows(*group_, "reduce_scatter", tensor, even_bounds(tensor.size(0), size()));
-  return record(
-      "reduce_scatter", own, {joining_backward(tensor, any_tracked)},
-      [group = group_](const Tensor& grad) {
-        return Gradients{gather_rows(*group, "reduce_scatter's gradient", grad).whole};
-      },
-      NodeKind::collective);
+  return recorded_scatter(group_, "reduce_scatter", tensor, even_bounds(tensor.size(0), size()));
 }
 
 void ProcessGroup::send(const Tensor& tensor, int to) const {

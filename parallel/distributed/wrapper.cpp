@@ -127,7 +127,8 @@ struct Distributed::State {
 
 Distributed::Distributed(nn::Module& module, const parallel::ProcessGroup& group, parallel::DistributedOptions options)
     : state_(std::make_shared<State>(module, group)) {
-  require(options.reduction != Reduction::none, "{}: the reduction is none, but must be mean or sum.", wrapper_name);
+  require(options.reduction == Reduction::mean || options.reduction == Reduction::sum,
+          "{}: the reduction is none or batchmean, but must be mean or sum.", wrapper_name);
   State& state = *state_;
   state.wrapping = {module.named_parameters(), {}, options};
   state.own_parameters = state.wrapping.parameters.size();

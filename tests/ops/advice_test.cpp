@@ -83,19 +83,16 @@ TEST_CASE("advice on masks") {
   ADVICE(a - b, "a & ~b", a & ~b, tensor({0, 0, 1}));
   ADVICE(-a, "~mask", ~a, tensor({0, 1, 0}));
   ADVICE(a.clone() += 1, "to(DType::int64)", a.to(DType::int64) += 1, tensor({2, 1, 2}));
-  std::vector<std::int64_t> positions;
-  for (std::size_t i = 0; i < 3; ++i) {
-    if (a.to_vector<bool>()[i]) positions.push_back(static_cast<std::int64_t>(i));
-  }
-  ADVICE(index_select(x, 0, a), "List the positions", index_select(x, 0, tensor(positions, {2})), tensor({5, 7}));
+  ADVICE(index_select(x, 0, a), "x[mask]", x[a], tensor({5, 7}));
   ADVICE(take_along_dim(x, a, 0), "masked_fill(x, ~mask, 0)", masked_fill(x, ~a, 0), tensor({5, 0, 7}));
 }
 
 TEST_CASE("advice on losses") {
   const Tensor logits = log(tensor({1.0, 3.0})).unsqueeze(0), soft = tensor({0.5, 0.5}).unsqueeze(0);
   const double first = std::log(4.0), second = std::log(4 / 3.0);
-  ADVICE(cross_entropy(logits, soft), "-mean(sum(target * log_softmax(logits, 1), 1))",
-         -mean(sum(soft * log_softmax(logits, 1), 1)), number((first + second) / 2));
+  CHECK_CLOSE(cross_entropy(logits, soft), number((first + second) / 2));
+  const Tensor marked = tensor({0, 1}).unsqueeze(0);
+  ADVICE(cross_entropy(logits, marked), "argmax(target, 1)", cross_entropy(logits, argmax(marked, 1)), number(second));
   ADVICE(cross_entropy(logits[0], ones({2})), "binary_cross_entropy_with_logits",
          binary_cross_entropy_with_logits(logits[0], ones({2})), number((std::log(2.0) + second) / 2));
   ADVICE(cross_entropy(logits, ones({1})), "to(DType::int64)", cross_entropy(logits, ones({1}).to(DType::int64)),

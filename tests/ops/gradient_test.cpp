@@ -1,6 +1,7 @@
 // Every differentiable op: its gradient against finite differences, its float32 kernels against its float64 ones on the
 // CPU, and the same again on inputs that are not contiguous.
 #include "engine/runtime/recorder.h"
+#include "engine/runtime/task_context.h"
 #include "tests/check.h"
 
 using namespace shoal;
@@ -132,6 +133,31 @@ std::vector<Case> cases() {
        [](In x) {
          return cross_entropy(x[0], indices(x[0], {10, -100, 0}, {3}));
        }},
+      // clang-format off
+      {"silu, elu, softplus", one, [](In x) { return silu(x[0]) + elu(x[0], 0.5) * softplus(x[0], 2, 1.5); }},
+      {"log1p, rsqrt", one, [](In x) { return log1p(x[0] + 6) * rsqrt(x[0] + 6); }},
+      {"floor, round, sign", one, [](In x) { return x[0] * (floor(x[0]) + round(x[0]) + sign(x[0])); }},
+      {"pow of tensors", broadcast, [](In x) { return pow(x[0] + 6, x[1]) + pow(2, x[0]); }},
+      {"slice, diagonal, diag", one, [](In x) { return diag(x[0].slice(1, -9, 100, 4)[0], 1)[1].slice(0, 1) * diagonal(x[0], 2); }},
+      {"triu, roll, repeat", one, [](In x) { return repeat(roll(triu(x[0], 1), -2, 1), {2, 1, 2}); }},
+      {"pad by mode", one, [](In x) { return pad(x[0], {2, 3, 1, 0}, PadMode::reflect) * pad(x[0], {0, 5, 0, 1}, PadMode::replicate) * pad(x[0], {6, -1, 1, 0}, PadMode::circular); }},
+      {"gather", one, [](In x) { return gather(x[0], 1, indices(x[0], {4, 0, 4, 10}, {2, 2})); }},
+      {"scatter_add", two, [](In x) { return scatter_add(x[0], 0, indices(x[0], {2, 0, 2, 1}, {2, 2}), x[1]); }},
+      {"index_add", two, [](In x) { return index_add(x[0], 0, indices(x[0], {2, 0, 2}, {3}), x[1]); }},
+      {"by a mask", one, [](In x) { return x[0][x[0] > 0] * masked_select(x[0], x[0] > 0); }},
+      {"cumsum, cumprod", {{2, 4, 3}}, [](In x) { return cumsum(x[0], 2) + cumprod(x[0], 1) + cumprod(relu(x[0]), -1); }},
+      {"sort, topk", one, [](In x) { return sort(x[0], 0).values.narrow(1, 0, 4) * topk(x[0], 4).values; }},
+      {"logsumexp, stddev", one, [](In x) { return logsumexp(x[0], 1) * stddev(x[0], 1); }},
+      {"norms", one, [](In x) { return normalize(x[0]) * norm(x[0], 1, 0) * norm(x[0], 3, 1, true) / norm(x[0], INFINITY); }},
+      {"conv_transpose2d", {{2, 4, 2, 3}, {4, 1, 2, 2}, {2}}, [](In x) { return conv_transpose2d(x[0], x[1], x[2], {{2, 1}, {1, 0}, 1, {1, 2}, 2}); }},
+      {"conv1d", {{2, 2, 7}, {3, 2, 3}}, [](In x) { return conv1d(x[0], x[1], {}, {.stride = 2, .padding = 1, .padding_mode = PadMode::reflect}); }},
+      {"pooling with ceil_mode", image, [](In x) { return max_pool2d(x[0], 3, {.ceil_mode = true}) * avg_pool2d(x[0], 3, {.ceil_mode = true}); }},
+      {"l1_loss, kl_div", two, [](In x) { return l1_loss(x[0], x[1]) + kl_div(x[0], exp(x[1]), {Reduction::batchmean}); }},
+      {"binary_cross_entropy", two, [](In x) { return binary_cross_entropy(sigmoid(x[0]), sigmoid(x[1])); }},
+      {"pos_weight", two, [](In x) { return binary_cross_entropy_with_logits(x[0], sigmoid(x[1]), {.pos_weight = constant(x[0], 11, 3)}); }},
+      {"soft targets", two, [](In x) { return cross_entropy(x[0], softmax(x[1], 1), {.label_smoothing = 0.1}); }},
+      {"class weights", one, [](In x) { return cross_entropy(x[0], indices(x[0], {10, -100, 0}, {3}), {.weight = arange(11) + 1, .label_smoothing = 0.2}); }},
+      // clang-format on
   };
 }
 
@@ -172,6 +198,80 @@ TEST_CASE("every op passes gradcheck, and agrees across dtypes, devices and layo
       for (std::size_t i = 0; i < expected.size(); ++i) CHECK_CLOSE(actual[i], expected[i], tolerance);
     }
   }
+}
+
+TEST_CASE("every op's gradient passes gradcheck in its turn, or is an Error that names the op") {
+  for (const Case& c : cases()) {
+    INFO(std::string(c.name));
+    manual_seed(3);
+    std::vector<Tensor> inputs;
+    for (const Shape& shape : c.shapes) inputs.push_back(randn(shape, {DType::float64, "cpu", true}));
+    const auto gradients = [&](In given) {
+      const detail::Scoped recording(detail::task_context().recording, true);
+      std::vector<Tensor> x;
+      for (const Tensor& input : given) x.push_back(input.requires_grad() ? input : input.detach().requires_grad_());
+      std::vector<Tensor> all = autograd::grad(sum(sin(c.op(x))), x, {.create_graph = true});
+      for (Tensor& grad : all) grad = grad.flatten();
+      return cat(all);
+    };
+    if (std::string(c.name).starts_with("batch_norm")) {
+      CHECK_ERROR(gradients(inputs), "batch_norm", "create_graph");
+      continue;
+    }
+    CHECK_NOTHROW(autograd::gradcheck(gradients, inputs));
+    const Tensor recorded = gradients(inputs);
+    std::vector<Tensor> plain, moved;
+    for (const Tensor& input : inputs) CHECK(!input.grad().defined());
+    sum(sin(c.op(inputs))).backward();
+    for (const Tensor& input : inputs) plain.push_back(input.grad().flatten());
+    CHECK_CLOSE(recorded, cat(plain), 1e-10);
+    for (const Tensor& input : inputs) moved.push_back(input.detach().to(test::device()));
+    CHECK_CLOSE(gradients(moved), recorded, 1e-10);
+  }
+}
+
+TEST_CASE("autograd::grad gives derivatives of any order, and says what it cannot do") {
+  const Tensor x = full({}, 2, {DType::float64, {}, true}), unused = ones({}, {.requires_grad = true});
+  Tensor y = x * x * x * x;
+  for (const double expected : {32, 48, 48, 24}) {
+    y = autograd::grad(y, {x}, {.create_graph = true})[0];
+    CHECK(y.item() == expected);
+  }
+  const Tensor middle = exp(x), out = middle * 3;
+  CHECK(autograd::grad(out, {middle, x}, {.retain_graph = true})[0].item() == 3);
+  CHECK(!autograd::grad(out, {x}, {.retain_graph = true})[0].requires_grad());
+  CHECK_ERROR(autograd::grad(out, {unused}), "input 0", "allow_unused");
+  CHECK(!autograd::grad(out, {unused, x}, {.allow_unused = true})[0].defined());
+  CHECK_ERROR(autograd::grad(out, {x}), "freed this graph");
+  CHECK_ERROR(autograd::grad(exp(x), {x.detach()}), "requires_grad_()");
+  const Tensor own = autograd::function(
+      "mine", {x}, [&] { return x.clone(); }, [](const Tensor& grad, auto&&...) { return std::vector{grad}; });
+  CHECK_ERROR(autograd::grad(own, {x}, {.create_graph = true}), "mine", "create_graph");
+  CHECK(!x.grad().defined());
+}
+
+TEST_CASE("sort agrees with std::stable_sort at every length, with ties and NaN") {
+  manual_seed(5);
+  for (const std::int64_t n : {1, 2, 7, 63, 64, 300}) {
+    const Tensor ties = randint(-9, 9, {n}), reals = masked_fill(ties * 0.5, ties == 3, NAN);
+    for (const Tensor& x : {ties, reals, reals.to(DType::float64)}) {
+      for (const bool descending : {false, true}) {
+        const auto keys = where(isnan(x), 99, x).to_vector<double>();
+        auto order = arange(n).to_vector<std::int64_t>();
+        std::ranges::stable_sort(order, {}, [&](std::int64_t i) { return descending ? -keys[i] : keys[i]; });
+        CHECK_CLOSE(sort(x, 0, descending).indices, tensor(order, {n}), 0);
+        CHECK_CLOSE(topk(x, (n + 40) / 41, 0, descending).indices, tensor(order, {n}).narrow(0, 0, (n + 40) / 41), 0);
+      }
+    }
+  }
+}
+
+TEST_CASE("multinomial without replacement repeats nothing, and draws in proportion") {
+  manual_seed(6);
+  const Tensor draws = multinomial(tensor({1.0, 0.0, 3.0, 4.0}).expand({4000, 4}), 3, false);
+  CHECK(all(sort(draws).values == tensor({0, 2, 3})).item<bool>());
+  CHECK_CLOSE(mean(one_hot(draws.transpose(0, 1)[0], 4) * 1.0, 0), tensor({0.125, 0.0, 0.375, 0.5}), 0.03);
+  CHECK_ERROR(multinomial(tensor({1.0, 0.0}), 2, false), "fewer above 0");
 }
 
 TEST_CASE("dropout keeps the mean, and its gradient is its mask") {

@@ -1,0 +1,151 @@
+// Losses over classes. Plain cross-entropy is one kernel; with weights or smoothing it is made of other ops.
+#include "engine/autograd/formula.h"
+#include "ops/create.h"
+#include "ops/index.h"
+#include "ops/loss.h"
+#include "ops/math.h"
+#include "ops/op.h"
+#include "ops/reduce.h"
+
+namespace shoal {
+
+using namespace detail;
+
+constinit const CrossEntropy cross_entropy;
+
+namespace {
+
+int class_dim(const Tensor& scores) { return scores.dim() == 1 ? 0 : 1; }
+
+// `out_of_range` formats a class and their number.
+void require_classes(const Op& op, const Tensor& scores, const Tensor& classes, std::int64_t ignored,
+                     const char* out_of_range) {
+  op.require(classes.shape() != scores.shape(),
+             "the target {} is {} and has the shape of the logits, but must hold one class index for each row. For "
+             "one-hot rows, "
+             "take argmax(target, 1). For one logit a row, use binary_cross_entropy_with_logits.",
+             classes.shape(), classes.dtype());
+  op.require(classes.dtype() == DType::int64,
+             "the classes are {}, but must be int64 indices. Convert them with to(DType::int64).", classes.dtype());
+  op.require(without_dim(scores.shape(), class_dim(scores)) == classes.shape(),
+             "logits {} do not fit classes {}: they must be [N, C, ...] and [N, ...]. If the classes are the last "
+             "dimension, flatten both: logits.flatten(0, -2), classes.flatten().",
+             scores.shape(), classes.shape());
+  op->check_indices(as_contiguous(classes), scores.size(class_dim(scores)), ignored, out_of_range);
+}
+
+// Checks the options, and gives the classes' weights beside the scores, if there are any.
+Tensor class_weights(const Op& op, const Tensor& scores, const CrossEntropyOptions& options) {
+  op.require_floating({scores});
+  op.require(scores.dim() > 0 && scores.size(class_dim(scores)) > 0,
+             "logits {} must be [N, C, ...], with at least one class.", scores.shape());
+  op.require(options.reduction != Reduction::batchmean, "the reduction is batchmean, but must be mean, sum or none.");
+  op.require(options.label_smoothing >= 0 && options.label_smoothing <= 1,
+             "label_smoothing is {}, but must be from 0 to 1.", options.label_smoothing);
+  if (!options.weight.defined()) return {};
+  op.require(options.weight.shape() == Shape{scores.size(class_dim(scores))},
+             "the weight {} must have one entry for each class of the logits {}.", options.weight.shape(),
+             scores.shape());
+  return options.weight.detach().to(scores.device()).to(scores.dtype());
+}
+
+// The sum over the classes of `terms` times their weights.
+Tensor over_classes(const Tensor& terms, const Tensor& weights) {
+  Tensor column = weights;
+  for (int dim = 2; dim < terms.dim() && weights.defined(); ++dim) column = column.unsqueeze(-1);
+  return sum(weights.defined() ? terms * column : terms, class_dim(terms));
+}
+
+Tensor of_log_probabilities(const Tensor& logs, const Tensor& classes, const Tensor& weights,
+                            const CrossEntropyOptions& options) {
+  const int dim = class_dim(logs);
+  const Tensor ignored = classes == options.ignore_index, chosen = masked_fill(classes, ignored, 0);
+  const Tensor counts =
+      masked_fill(weights.defined() ? weights[chosen] : ones({}, {logs.dtype(), logs.device()}), ignored, 0);
+  Tensor gains = gather(logs, dim, chosen.unsqueeze(dim)).squeeze(dim);
+  if (weights.defined()) gains = gains * counts;
+  if (const double share = options.label_smoothing; share != 0)
+    gains = gains * (1 - share) + over_classes(logs, weights) * (share / static_cast<double>(logs.size(dim)));
+  const Tensor losses = masked_fill(-gains, ignored, 0);
+  return options.reduction == Reduction::mean ? sum(losses) / sum(counts) : reduced(losses, options.reduction);
+}
+
+// The sum of the losses, over `count` if there is one. With no items the gradient is NaN, which the kernel ignores.
+Tensor total_over(const Tensor& losses, const Tensor& count) {
+  const Tensor items = count.defined() ? constant_of(count).to(losses.dtype()) : Tensor();
+  const Tensor total = constant_of(sum(constant_of(losses)));
+  return differentiable(record(items.defined() ? "mean" : "sum", constant_of(items.defined() ? total / items : total),
+                               {losses},
+                               [items = saved_for(losses, items), shape = losses.shape()](const Tensor& grad) {
+                                 return Gradients{((*items).defined() ? grad / *items : grad).expand(shape)};
+                               }));
+}
+
+Tensor fused(const Op& op, const Tensor& logits, const Tensor& classes, const CrossEntropyOptions& options) {
+  const std::int64_t rows = classes.numel(), choices = logits.size(class_dim(logits)), ignored = options.ignore_index;
+  Tensor table = logits;
+  for (int dim = 1; dim + 1 < logits.dim(); ++dim) table = table.transpose(dim, dim + 1);
+  if (table.dim() != 2) table = table.reshape({rows, choices});
+  const LossScope* scope = innermost<LossScope>();
+  const bool counting = scope != nullptr && scope->counting;
+  if (!counting) table = table.contiguous();
+  const Tensor targets = as_contiguous(classes);
+
+  const Tensor stats = empty({rows, 2}, table);
+  Tensor losses = empty(classes.shape(), table);
+  counting ? fill(losses, 0) : op->cross_entropy(losses, stats, table, targets, ignored);
+  losses = differentiable(op.record(
+      losses, {table},
+      [stats = saved_for(table, stats), x = saved_for(table, table), targets = saved_for(table, targets), ignored](
+          const Tensor& grad, const Node& node) {
+        const Tensor values = node.input(0, *x);
+        if (creating_graph()) {
+          const Tensor flat = (*targets).reshape({values.size(0), 1}),
+                       hits = flat == arange(values.size(1), {.device = flat.device()});
+          return Gradients{masked_fill(grad.reshape(flat.shape()), flat == ignored, 0) * (softmax(values, 1) - hits)};
+        }
+        const Tensor result = empty(values.shape(), values);
+        kernels(grad.device()).cross_entropy_grad(result, as_contiguous(grad), *stats, values, *targets, ignored);
+        return Gradients{result};
+      }));
+  if (options.reduction == Reduction::none) return losses;
+  const bool is_mean = options.reduction == Reduction::mean;
+  const Tensor count = is_mean ? sum(targets != ignored) : Tensor();
+  Tensor loss = total_over(losses, count);
+  mark_term(loss, logits, {is_mean ? Count::Kind::items : Count::Kind::library_sum, 1, count});
+  return loss;
+}
+
+}  // namespace
+
+Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, CrossEntropyOptions options) const {
+  const Op op("cross_entropy", logits, classes);
+  const Tensor weights = class_weights(op, logits, options);
+  const int dim = class_dim(logits);
+  const double share = options.label_smoothing;
+  if (classes.shape() == logits.shape() && is_floating(classes.dtype())) {
+    op.require(logits.dim() > 1 && logits.size(dim) > 1,
+               "logits {} against a floating target look like one logit a row, for which there is "
+               "binary_cross_entropy_with_logits. Probabilities over classes must be [N, C, ...].",
+               logits.shape());
+    op.require(options.ignore_index < 0, "ignore_index is for class indices, but the target holds probabilities.");
+    const Tensor target = share == 0 ? classes : classes * (1 - share) + share / static_cast<double>(logits.size(dim));
+    return reduced(-over_classes(log_softmax(logits, dim) * target, weights), options.reduction);
+  }
+  require_classes(op, logits, classes, options.ignore_index,
+                  "cross_entropy: class {} is out of range for {} classes, which count from 0.");
+  if (!weights.defined() && share == 0) return fused(op, logits, classes, options);
+  return of_log_probabilities(log_softmax(logits, dim), classes, weights, options);
+}
+
+template <class>
+Tensor nll_loss(const Tensor& input, const Tensor& target, const CrossEntropyOptions& options) {
+  const Op op("nll_loss", input, target);
+  const Tensor weights = class_weights(op, input, options);
+  require_classes(op, input, target, options.ignore_index,
+                  "nll_loss: class {} is out of range for {} classes, which count from 0.");
+  return of_log_probabilities(input, target, weights, options);
+}
+template Tensor nll_loss<>(const Tensor&, const Tensor&, const CrossEntropyOptions&);
+
+}  // namespace shoal
