@@ -6,6 +6,7 @@
 
 #include "examples/models/transformer.h"
 #include "tests/check.h"
+#include "tests/golden/folder.h"
 #include "tests/scratch.h"
 
 namespace shoal {
