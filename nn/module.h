@@ -34,6 +34,11 @@ struct Member {
 
 // Takes the first name off "a, b, c".
 std::string next_name(std::string_view& names);
+// "map.key"
+std::string keyed_name(const std::string& map, std::string_view key);
+inline std::string keyed_name(const std::string& map, std::integral auto key) {
+  return keyed_name(map, std::to_string(key));
+}
 // An Error that names `op` if copying `module` as a `type` would cut off a part of it.
 void require_exact_type(const char* op, const nn::Module& module, const std::type_info& type);
 void give_own_tensors(nn::Module& copy, const nn::Module& original);
@@ -82,13 +87,15 @@ class Visitor {
       found_.push_back({.name = name, .tensor = &member, .is_parameter = std::derived_from<T, Parameter>});
     } else if constexpr (requires { member.has_value(); }) {
       if (member) add(name, *member);
+    } else if constexpr (requires { member.key_comp(), member.at(member.begin()->first); }) {
+      for (auto& entry : member) add(detail::keyed_name(name, entry.first), entry.second);
     } else {
       static_assert(
           requires {
             member[0];
             member.size();
           },
-          "SHOAL_MODULE lists modules, Parameters, Tensors, and std::vector or std::optional of them");
+          "SHOAL_MODULE lists modules, Parameters, Tensors, and std::vector, std::map or std::optional of them");
       for (std::size_t i = 0; i < member.size(); ++i) add(name + "." + std::to_string(i), member[i]);
     }
   }
@@ -145,8 +152,8 @@ class Module {
 // Prints the tree of modules with their tensors' shapes, and the number of parameters.
 std::ostream& operator<<(std::ostream& stream, const Module& module);
 
-// Lists a module's members: modules, Parameters, Tensors, and std::vector or std::optional of them. Works in a struct
-// declared inside a function, too. A derived module lists its base's members again.
+// Lists a module's members: modules, Parameters, Tensors, and std::vector, std::map or std::optional of them. Works in
+// a struct declared inside a function, too. A derived module lists its base's members again.
 #define SHOAL_MODULE(...)                                           \
   void visit(::shoal::nn::Visitor& shoal_visitor) override {        \
     shoal_visitor.holder(*this);                                    \

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -28,6 +29,26 @@ struct SequentialAccess {
   static void require_takes(const char* operation, const nn::Sequential& model, std::size_t further);
   [[noreturn]] static void lacks_inputs(const nn::Module& layer, std::size_t further);
 };
+
+// A function as a layer. It is held in place, so that a layer which it has captured is found, and warned of.
+struct Lambda : nn::Module {};
+template <class Function>
+struct LambdaOf : Lambda {
+  explicit LambdaOf(Function body) : function(std::move(body)) {}
+  Function function;
+  SHOAL_MODULE()
+
+  template <class... Tensors>
+  auto forward(const Tensors&... inputs) -> std::invoke_result_t<Function&, const Tensors&...> {
+    return function(inputs...);
+  }
+};
+
+template <class T>
+concept ModuleOrFunction = std::derived_from<T, nn::Module> || std::invocable<T&, const Tensor&> ||
+    std::invocable<T&, const Tensor&, const Tensor&> ||
+    std::invocable<T&, const Tensor&, const Tensor&, const Tensor&> ||
+    std::invocable<T&, const Tensor&, const Tensor&, const Tensor&, const Tensor&>;
 
 // Any module with forward(Tensor), or with up to three further tensors, held by value.
 class AnyLayer {
@@ -93,17 +114,21 @@ class AnyLayer {
 
 namespace nn {
 
-// Holds copies of any modules with forward(Tensor), a user's own and other Sequentials too. A lone Sequential as the
-// argument is copied; push_back nests it.
+// Holds copies of any modules with forward(Tensor), a user's own and other Sequentials too, and of functions such as
+// lambdas. A lone Sequential as the argument is copied; push_back nests it.
 struct Sequential : Module {
-  template <std::derived_from<Module>... Layers>
+  template <detail::ModuleOrFunction... Layers>
   explicit Sequential(Layers... layers) {
     (push_back(std::move(layers)), ...);
   }
 
   template <class Layer>
   void push_back(Layer layer) {
-    layers_.emplace_back(std::move(layer));
+    if constexpr (std::derived_from<Layer, Module>) {
+      layers_.emplace_back(std::move(layer));
+    } else {
+      layers_.emplace_back(detail::LambdaOf<Layer>(std::move(layer)));
+    }
   }
   std::size_t size() const { return layers_.size(); }
   Module& operator[](std::size_t index);

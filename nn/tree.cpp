@@ -19,6 +19,15 @@ std::string next_name(std::string_view& names) {
   return std::string(name.substr(name.find_last_of(" >:*") + 1));  // of this->weight and Base::weight, too
 }
 
+std::string keyed_name(const std::string& map, std::string_view key) {
+  require(
+      !key.empty() && key.find('.') == std::string_view::npos,
+      "SHOAL_MODULE: {} has the key \"{}\". A key becomes a name in the state dict, so it cannot be empty or have a "
+      "dot.",
+      map, key);
+  return fmt::format("{}.{}", map, key);
+}
+
 ModuleTree::ModuleTree(const nn::Module& root) {
   add(const_cast<nn::Module&>(root), "");  // visit() is not const, but only lists
   const std::vector<std::size_t> firsts = first_of_each();
@@ -90,6 +99,7 @@ std::string type_name(const std::type_info& type) {
   const std::unique_ptr<char, void (*)(void*)> full(abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr),
                                                     std::free);
   std::string name = full ? full.get() : type.name();
+  if (name.starts_with("shoal::detail::LambdaOf<")) return "Lambda";
   int depth = 0;  // of brackets, inside which "::" does not end a scope
   for (std::size_t i = name.size(); i > 0; --i) {
     depth += name[i - 1] == '>' ? 1 : name[i - 1] == '<' ? -1 : 0;

@@ -9,6 +9,7 @@
 #include "engine/runtime/warn.h"
 #include "engine/tensor_impl.h"
 #include "nn/layers.h"
+#include "nn/sequential.h"
 #include "nn/tree.h"
 
 namespace shoal {
@@ -67,12 +68,13 @@ void ModuleTree::warn_of_unlisted() const {
     holder->visit(visitor);
     for (const nn::Module* layer : modules_within(visitor.bytes_)) {
       if (listed.contains(layer)) continue;
-      if (dynamic_cast<const nn::Dropout*>(layer) == nullptr && std::ranges::none_of(tensors_of(*layer), is_left_out))
-        continue;
+      const bool drops = dynamic_cast<const nn::Dropout*>(layer) || dynamic_cast<const nn::Dropout2d*>(layer);
+      if (!drops && std::ranges::none_of(tensors_of(*layer), is_left_out)) continue;
       warn(Warning::unlisted_layer,
            "Module: {} holds a {} that its SHOAL_MODULE does not list, so that layer is not trained, saved, moved or "
-           "switched by eval(). List it.",
-           type_name(typeid(*holder)), type_name(typeid(*layer)));
+           "switched by eval(). {}",
+           type_name(typeid(*holder)), type_name(typeid(*layer)),
+           dynamic_cast<const Lambda*>(holder) ? "A lambda lists nothing: write a module." : "List it.");
     }
   }
 }
