@@ -1,2 +1,2 @@
-sources += files('clip.cpp', 'optimizer.cpp', 'stateful.cpp')
+sources += files('clip.cpp', 'optimizer.cpp', 'rules.cpp', 'stateful.cpp')
 install_headers('optimizer.h', subdir: 'shoal/optim')

@@ -1,4 +1,4 @@
-// What the files of optim/ share: a list of parameters without repeats, and numbers in a state dict.
+// What the files of optim/ share: a list of parameters without repeats, and numbers and groups in a state dict.
 #pragma once
 
 #include <string>
@@ -25,6 +25,25 @@ inline double number_in(const StateDict& state, const std::string& key) {
   require(entry != state.end() && entry->second.defined() && entry->second.numel() == 1,
           "load_state_dict: the state has no number \"{}\". Was it saved by this kind of optimizer?", key);
   return entry->second.item();
+}
+
+// The constructor's group, number 0, has no such keys.
+constexpr std::string_view group_prefix = "param_group.";
+inline std::string group_key(std::size_t group, const char* name) {
+  return fmt::format("{}{}.{}", group_prefix, group, name);
+}
+
+inline void require_same_groups(const StateDict& saved, const StateDict& own) {
+  const auto starts = [](const StateDict& state) {
+    std::string text = "0";
+    for (std::size_t group = 1; state.contains(group_key(group, "first")); ++group)
+      text += fmt::format(", {}", number_in(state, group_key(group, "first")));
+    return text;
+  };
+  require(starts(saved) == starts(own),
+          "load_state_dict: the state's groups begin at parameters [{}], and this optimizer's at [{}]. Call "
+          "add_param_group() as the saved optimizer did, before loading.",
+          starts(saved), starts(own));
 }
 
 }  // namespace shoal::detail

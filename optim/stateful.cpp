@@ -1,6 +1,5 @@
-// SGD, Adam and AdamW: what differs between them, then the step and the saved state that they share.
+// The step and the saved state that the built-in optimizers share. What differs between them is in rules.h.
 #include <algorithm>
-#include <cmath>
 #include <span>
 
 #include "engine/autograd/gradient_use.h"
@@ -8,75 +7,12 @@
 #include "ops/multi_tensor.h"
 #include "ops/op.h"
 #include "optim/optimizer.h"
+#include "optim/rules.h"
 #include "optim/state.h"
 
 namespace shoal {
 namespace detail {
 namespace {
-
-using optim::AdamOptions, optim::AdamWOptions, optim::SGDOptions;
-using Names = std::span<const char* const>;
-
-template <class Options>
-constexpr bool is_sgd = std::same_as<Options, SGDOptions>;
-// Whether weight decay shrinks the parameter, and is not added to the gradient.
-template <class Options>
-constexpr bool is_decoupled = std::same_as<Options, AdamWOptions>;
-template <class Options>
-constexpr const char* name_of = is_sgd<Options> ? "SGD" : (is_decoupled<Options> ? "AdamW" : "Adam");
-
-// Calls visit(key in the state dict, member) for each option but the learning rate.
-template <class Options, class Visit>
-void for_each_option(Options& options, Visit visit) {
-  if constexpr (is_sgd<std::remove_const_t<Options>>) {
-    visit("momentum", options.momentum);
-    visit("nesterov", options.nesterov);
-  } else {
-    visit("beta1", options.beta1);
-    visit("beta2", options.beta2);
-    visit("eps", options.eps);
-  }
-  visit("weight_decay", options.weight_decay);
-}
-
-template <class Options>
-void check(const Options& options) {
-  for_each_option(options, [](const char* key, double value) {
-    require(value >= 0, "{}: {} is {}, but must be at least 0.", name_of<Options>, key, value);
-  });
-  if constexpr (is_sgd<Options>) {
-    require(!options.nesterov || options.momentum > 0, "SGD: nesterov needs a momentum above 0.");
-  } else {
-    for (const auto& [key, beta] : {std::pair("beta1", options.beta1), std::pair("beta2", options.beta2)})
-      require(beta < 1, "{}: {} is {}, but must be at least 0 and below 1.", name_of<Options>, key, beta);
-  }
-}
-
-template <class Options>
-Names buffer_names(const Options& options) {
-  static constexpr std::array velocity{"momentum_buffer"};
-  static constexpr std::array averages{"exp_avg", "exp_avg_sq"};
-  if constexpr (is_sgd<Options>) return options.momentum != 0 ? velocity : Names();
-  return averages;
-}
-
-// Gives each parameter in the list its step number `step`, counted from 1.
-template <class Options>
-void update(const TensorList& list, const Options& options, double lr, [[maybe_unused]] std::int64_t step) {
-  const double decay = options.weight_decay;
-  if constexpr (is_sgd<Options>) {
-    kernels(list.device).sgd(list, {lr, options.momentum, decay, options.nesterov});
-  } else {
-    kernels(list.device)
-        .adam(list, {.step_size = lr / (1 - std::pow(options.beta1, static_cast<double>(step))),
-                     .beta1 = options.beta1,
-                     .beta2 = options.beta2,
-                     .eps = options.eps,
-                     .root_correction = std::sqrt(1 - std::pow(options.beta2, static_cast<double>(step))),
-                     .weight_decay = is_decoupled<Options> ? 0 : decay,
-                     .shrink = is_decoupled<Options> ? 1 - lr * decay : 1});
-  }
-}
 
 // The buffer as the parameter lies now: Module::to may have moved that.
 Tensor beside(const Tensor& parameter, const Tensor& buffer) {
@@ -87,15 +23,33 @@ Tensor beside(const Tensor& parameter, const Tensor& buffer) {
 
 // One parameter's part in a step. Its two tensors and the state's buffers lie alike in memory.
 struct Operands {
+  std::size_t index;
   const Tensor& parameter;
   ParameterState& state;
   Tensor dense;  // the parameter itself, unless that has gaps
   Tensor grad;
+  Tensor scratch{};  // for a composed update
 };
+
+// One for each device and dtype, which the largest parameter there decides.
+void share_scratch(std::vector<Operands>& all) {
+  for (const Operands& first : all) {
+    if (first.scratch.defined()) continue;
+    const auto alike = [&](const Operands& each) {
+      return each.dense.device() == first.dense.device() && each.dense.dtype() == first.dense.dtype();
+    };
+    std::int64_t largest = 0;
+    for (const Operands& each : all) largest = std::max(largest, alike(each) ? each.dense.numel() : 0);
+    const Tensor scratch = empty({scratch_size(largest)}, first.dense);
+    for (Operands& each : all) {
+      if (alike(each)) each.scratch = scratch;
+    }
+  }
+}
 
 // Takes all the memory that a step needs, and changes no value.
 std::vector<Operands> prepare(const std::vector<Tensor>& parameters, std::vector<ParameterState>& states,
-                              std::size_t buffers) try {
+                              std::size_t buffers, bool scratch) try {
   std::vector<Operands> all;
   all.reserve(parameters.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
@@ -108,14 +62,34 @@ std::vector<Operands> prepare(const std::vector<Tensor>& parameters, std::vector
       if (buffer.device() != parameter.device() || buffer.dtype() != parameter.dtype() || !has_strides(buffer, layout))
         buffer = beside(parameter, buffer);
     }
-    all.push_back({parameter, states[i], std::move(dense), with_strides(grad, layout)});
+    all.push_back({i, parameter, states[i], std::move(dense), with_strides(grad, layout)});
   }
+  if (scratch) share_scratch(all);
   return all;
 } catch (const OutOfMemory&) {
   for (ParameterState& state : states) {
     if (state.step == 0) state.buffers.clear();
   }
   throw;
+}
+
+// Parameters with equal settings share a launch.
+template <class Options>
+void update_fused(const std::vector<Operands>& all, const Options& options, const auto& settings_of) {
+  std::vector<StepSettings> distinct;
+  Launches launches;
+  for (const Operands& each : all) {
+    TensorList::Entry entry{each.dense.numel(), {data(each.dense), data(each.grad)}};
+    std::ranges::transform(each.state.buffers, entry.data.begin() + 2, data<std::byte>);
+    const StepSettings settings = settings_of(each);
+    const std::int64_t key = std::ranges::find(distinct, settings) - distinct.begin();
+    if (key == std::ssize(distinct)) distinct.push_back(settings);
+    add_entry(launches, each.dense, entry, key);
+  }
+  for (const auto& [list, key] : launches) {
+    const Span span({Activity::optimizer, name_of<Options>, list.device});
+    update(list, options, distinct[key]);
+  }
 }
 
 }  // namespace
@@ -127,21 +101,30 @@ Stateful<Options>::Stateful(std::vector<Tensor> parameters, Options options)
 }
 
 template <class Options>
+void Stateful<Options>::accept_group(const std::vector<Tensor>& parameters, optim::ParamGroupOptions /*options*/) {
+  states_.resize(states_.size() + parameters.size());
+}
+
+template <class Options>
 void Stateful<Options>::step() {
-  before_gradients_are_used(name_of<Options>, parameters(), lr());
-  const std::vector<Operands> all = prepare(parameters(), states_, buffer_names(options_).size());
-  Launches launches;
-  for (const auto& [parameter, state, dense, grad] : all) {
-    TensorList::Entry entry{dense.numel(), {data(dense), data(grad)}};
-    std::ranges::transform(state.buffers, entry.data.begin() + 2, data<std::byte>);
-    // Adam's corrections depend on the count of steps, which differs where a parameter has gone without a gradient.
-    add_entry(launches, dense, entry, is_sgd<Options> ? 0 : state.step + 1);
+  const auto lr_of = [&](std::size_t index) { return group_options(index).lr.value_or(lr()); };
+  for (std::size_t i = 0; i < states_.size(); ++i)
+    before_gradients_are_used(name_of<Options>, {&parameters()[i], 1}, lr_of(i));
+  const std::vector<Operands> all = prepare(parameters(), states_, buffer_names(options_).size(), is_composed<Options>);
+  const auto settings_of = [&](const Operands& each) {
+    return StepSettings{lr_of(each.index), group_options(each.index).weight_decay.value_or(options_.weight_decay),
+                        is_adam<Options> ? each.state.step + 1 : 0};
+  };
+  if constexpr (is_composed<Options>) {
+    for (const Operands& each : all) {
+      const Span span({Activity::optimizer, name_of<Options>, each.dense.device()});
+      if (each.dense.numel() > 0)
+        update({each.dense, each.grad, each.state.buffers, each.scratch}, options_, settings_of(each));
+    }
+  } else {
+    update_fused(all, options_, settings_of);
   }
-  for (const auto& [list, step] : launches) {
-    const Span span({Activity::optimizer, name_of<Options>, list.device});
-    update(list, options_, lr(), step);
-  }
-  for (const auto& [parameter, state, dense, grad] : all) {
+  for (const auto& [index, parameter, state, dense, grad, scratch] : all) {
     ++state.step;
     if (&impl(dense) != &impl(parameter)) copy_into(parameter, dense);
     mark_changed(parameter);
@@ -156,7 +139,7 @@ template <class Options>
 StateDict Stateful<Options>::state_dict() const {
   StateDict state = Optimizer::state_dict();
   for_each_option(options_, [&](const char* key, double value) { state[key] = state_entry(value); });
-  if (!is_sgd<Options>) state["decoupled"] = state_entry(is_decoupled<Options> ? 1.0 : 0.0);
+  if (is_adam<Options>) state["decoupled"] = state_entry(is_decoupled<Options> ? 1.0 : 0.0);
   const Names names = buffer_names(options_);
   for (std::size_t i = 0; i < states_.size(); ++i) {
     if (states_[i].step == 0) continue;
@@ -176,12 +159,13 @@ void Stateful<Options>::load_state_dict(const StateDict& state) {
     return number_in(state, key);
   };
   for_each_option(options, [&]<class T>(const char* key, T& value) { value = static_cast<T>(take(key)); });
-  if (!is_sgd<Options>) {
+  if (is_adam<Options>) {
     require((take("decoupled") != 0) == is_decoupled<Options>,
             "load_state_dict: the state is {}'s, and this is {}, whose weight decay differs.",
             is_decoupled<Options> ? "Adam" : "AdamW", name_of<Options>);
   }
   check(options);
+  require_same_groups(state, Optimizer::state_dict());
   std::vector<ParameterState> states(states_.size());
   for (std::size_t i = 0; i < states.size(); ++i) {
     const std::string prefix = fmt::format("state.{}.", i);
@@ -199,7 +183,7 @@ void Stateful<Options>::load_state_dict(const StateDict& state) {
     }
   }
   for (const auto& entry : rest) {
-    require(entry.first == "format" || entry.first == "lr",
+    require(entry.first == "format" || entry.first == "lr" || entry.first.starts_with(group_prefix),
             "load_state_dict: \"{}\" does not belong to this {}, which has {} parameters.", entry.first,
             name_of<Options>, states.size());
   }
@@ -208,9 +192,11 @@ void Stateful<Options>::load_state_dict(const StateDict& state) {
   states_ = std::move(states);
 }
 
-template class Stateful<SGDOptions>;
-template class Stateful<AdamOptions>;
-template class Stateful<AdamWOptions>;
+template class Stateful<optim::SGDOptions>;
+template class Stateful<optim::AdamOptions>;
+template class Stateful<optim::AdamWOptions>;
+template class Stateful<optim::RMSpropOptions>;
+template class Stateful<optim::AdadeltaOptions>;
 
 }  // namespace detail
 
@@ -219,6 +205,9 @@ namespace optim {
 SGD::SGD(std::vector<Tensor> parameters, SGDOptions options) : Stateful(std::move(parameters), options) {}
 Adam::Adam(std::vector<Tensor> parameters, AdamOptions options) : Stateful(std::move(parameters), options) {}
 AdamW::AdamW(std::vector<Tensor> parameters, AdamWOptions options) : Stateful(std::move(parameters), options) {}
+RMSprop::RMSprop(std::vector<Tensor> parameters, RMSpropOptions options) : Stateful(std::move(parameters), options) {}
+Adadelta::Adadelta(std::vector<Tensor> parameters, AdadeltaOptions options)
+    : Stateful(std::move(parameters), options) {}
 
 }  // namespace optim
 }  // namespace shoal

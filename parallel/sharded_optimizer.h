@@ -1,6 +1,7 @@
 // ShardedOptimizer: each rank updates its own share of the weights, and the ranks then exchange the results.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -18,6 +19,17 @@ class ShardedOptimizer : public optim::Optimizer {
   ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, optim::SGDOptions options);
   ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, optim::AdamOptions options);
   ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, optim::AdamWOptions options);
+  // Templates, so that a bare {.lr = 0.1, .momentum = 0.9} means SGD.
+  template <std::same_as<optim::RMSpropOptions> Options>
+  ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, Options options)
+      : ShardedOptimizer(std::move(parameters), std::move(group), "RMSprop", options.lr) {
+    plain_ = std::make_unique<optim::RMSprop>(own_pieces(splits_), options);
+  }
+  template <std::same_as<optim::AdadeltaOptions> Options>
+  ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, Options options)
+      : ShardedOptimizer(std::move(parameters), std::move(group), "Adadelta", options.lr) {
+    plain_ = std::make_unique<optim::Adadelta>(own_pieces(splits_), options);
+  }
 
   // A collective.
   void step() override;
@@ -25,6 +37,9 @@ class ShardedOptimizer : public optim::Optimizer {
   StateDict state_dict() const override;
   // Takes the whole state, from a plain optimizer or from any number of ranks, and keeps this rank's share.
   void load_state_dict(const StateDict& state) override;
+
+ protected:
+  void accept_group(const std::vector<Tensor>& parameters, optim::ParamGroupOptions options) override;
 
  private:
   // How one parameter is dealt out.
@@ -35,7 +50,9 @@ class ShardedOptimizer : public optim::Optimizer {
   };
 
   ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, const char* kind, double lr);
-  std::vector<Tensor> own_pieces() const;
+  // For parameters that follow those of splits_.
+  std::vector<Split> deal(const std::vector<Tensor>& parameters) const;
+  static std::vector<Tensor> own_pieces(const std::vector<Split>& splits);
   // This rank's elements of a tensor that has the parameter's shape.
   Tensor piece_of(const Tensor& tensor, const Split& split) const;
   // Fills in the other ranks' elements of a tensor that lies in the split's order.

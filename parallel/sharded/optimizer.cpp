@@ -37,10 +37,16 @@ void for_each_buffer(StateDict& state, std::size_t parameter, Visit visit) {
 
 ShardedOptimizer::ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, const char* kind, double lr)
     : Optimizer(std::move(parameters), lr), group_(std::move(group)), kind_(kind) {
+  splits_ = deal(this->parameters());
+}
+
+std::vector<ShardedOptimizer::Split> ShardedOptimizer::deal(const std::vector<Tensor>& parameters) const {
   const int ranks = group_.size();
   std::int64_t dealt = 0;
-  for (const Tensor& parameter : this->parameters()) {
-    Split& split = splits_.emplace_back(Split{dense_strides(parameter), {0}, {}});
+  for (const Split& split : splits_) dealt += split.bounds.back();
+  std::vector<Split> splits;
+  for (const Tensor& parameter : parameters) {
+    Split& split = splits.emplace_back(Split{dense_strides(parameter), {0}, {}});
     for (int rank = 0; rank < ranks; ++rank) {
       // The ranks take turns at the elements that are left over, so their totals differ by one at most.
       const std::int64_t place = (rank + ranks - dealt % ranks) % ranks;
@@ -49,26 +55,34 @@ ShardedOptimizer::ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup 
     split.own = piece_of(parameter, split);
     dealt += parameter.numel();
   }
+  return splits;
 }
 
 ShardedOptimizer::ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, optim::SGDOptions options)
     : ShardedOptimizer(std::move(parameters), std::move(group), "SGD", options.lr) {
-  plain_ = std::make_unique<optim::SGD>(own_pieces(), options);
+  plain_ = std::make_unique<optim::SGD>(own_pieces(splits_), options);
 }
 
 ShardedOptimizer::ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, optim::AdamOptions options)
     : ShardedOptimizer(std::move(parameters), std::move(group), "Adam", options.lr) {
-  plain_ = std::make_unique<optim::Adam>(own_pieces(), options);
+  plain_ = std::make_unique<optim::Adam>(own_pieces(splits_), options);
 }
 
 ShardedOptimizer::ShardedOptimizer(std::vector<Tensor> parameters, ProcessGroup group, optim::AdamWOptions options)
     : ShardedOptimizer(std::move(parameters), std::move(group), "AdamW", options.lr) {
-  plain_ = std::make_unique<optim::AdamW>(own_pieces(), options);
+  plain_ = std::make_unique<optim::AdamW>(own_pieces(splits_), options);
 }
 
-std::vector<Tensor> ShardedOptimizer::own_pieces() const {
+void ShardedOptimizer::accept_group(const std::vector<Tensor>& parameters, optim::ParamGroupOptions options) {
+  const std::vector<Split> added = deal(parameters);
+  plain_->set_lr(lr());
+  plain_->add_param_group(own_pieces(added), options);
+  splits_.insert(splits_.end(), added.begin(), added.end());
+}
+
+std::vector<Tensor> ShardedOptimizer::own_pieces(const std::vector<Split>& splits) {
   std::vector<Tensor> pieces;
-  for (const Split& split : splits_) pieces.push_back(split.own);
+  for (const Split& split : splits) pieces.push_back(split.own);
   return pieces;
 }
 
@@ -86,8 +100,11 @@ void ShardedOptimizer::agree(const char* call, const std::vector<bool>& taking_p
   for (std::size_t i = 0; i < splits_.size(); ++i) {
     const Tensor& parameter = parameters()[i];
     const Shape& order = splits_[i].order;
-    note += pack(fmt::format("{} {}{} {} {}", parameter.dtype(), parameter.shape(),
-                             order == row_major(parameter.shape()) ? "" : " in strides " + text(order),
+    const auto [rate, decay] = group_options(i);
+    const std::string own_options = (rate == lr() ? "" : fmt::format(" at lr {}", rate.value_or(0))) +
+                                    (decay ? fmt::format(" with weight decay {}", *decay) : "");
+    note += pack(fmt::format("{} {}{}{} {} {}", parameter.dtype(), parameter.shape(),
+                             order == row_major(parameter.shape()) ? "" : " in strides " + text(order), own_options,
                              taking_part[i] ? "with" : "without", what));
   }
   const std::string purpose = fmt::format("{} of {} with lr {} on {} parameters", call, kind_, lr(), splits_.size());
@@ -192,7 +209,7 @@ void ShardedOptimizer::load_state_dict(const StateDict& state) {
     });
   }
   plain_->load_state_dict(own);
-  set_lr(plain_->lr());
+  Optimizer::load_state_dict(own);
 }
 
 }  // namespace shoal::parallel

@@ -1,4 +1,5 @@
 // Optimizers, clipping and copies that work on many tensors at once, against plain loops on the host.
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <vector>
@@ -74,6 +75,82 @@ TEST_CASE("a step that runs out of memory changes nothing, and can be tried agai
   adam.step();
   for (const Tensor& parameter : parameters) CHECK_CLOSE(parameter, ones_like(parameter) * -0.5);
   CHECK(adam.state_dict().at("state.0.step").item() == 1);
+}
+
+// `direction` gives an element's next step before the learning rate, from its gradient and three numbers of state.
+template <class Optimizer>
+void check_formula(const auto& options, const auto& direction) {
+  manual_seed(4);
+  const std::vector<Tensor> parameters = many_tensors();
+  std::vector<double> expected = values_of(parameters);
+  std::vector<std::array<double, 3>> states(expected.size());
+  Optimizer optimizer(parameters, options);
+  for (int step = 0; step < 3; ++step) {
+    const std::vector<Tensor> grads = many_tensors();
+    const std::vector<double> values = values_of(grads);
+    for (std::size_t i = 0; i < grads.size(); ++i) parameters[i].set_grad(grads[i]);
+    optimizer.step();
+    for (std::size_t i = 0; i < values.size(); ++i)
+      expected[i] -= options.lr * direction(values[i] + options.weight_decay * expected[i], states[i]);
+    CHECK(values_of(grads) == values);
+  }
+  CHECK_CLOSE(joined(parameters), as_tensor(expected));
+}
+
+TEST_CASE("RMSprop and Adadelta on many tensors follow their formulas") {
+  for (const int form : {0, 1, 2, 3}) {
+    const optim::RMSpropOptions options{
+        .alpha = 0.75, .eps = 0.1, .weight_decay = form * 0.1, .momentum = form % 2 * 0.5, .centered = form >= 2};
+    check_formula<optim::RMSprop>(options, [&](double g, std::array<double, 3>& state) {
+      auto& [square, average, velocity] = state;
+      square = 0.75 * square + 0.25 * g * g;
+      if (options.centered) average = 0.75 * average + 0.25 * g;
+      return velocity = options.momentum * velocity + g / (std::sqrt(square - average * average) + 0.1);
+    });
+  }
+  check_formula<optim::Adadelta>(optim::AdadeltaOptions{.lr = 0.5, .rho = 0.75, .eps = 0.1, .weight_decay = 0.2},
+                                 [](double g, std::array<double, 3>& state) {
+                                   state[0] = 0.75 * state[0] + 0.25 * g * g;
+                                   const double delta = g * std::sqrt((state[1] + 0.1) / (state[0] + 0.1));
+                                   state[1] = 0.75 * state[1] + 0.25 * delta * delta;
+                                   return delta;
+                                 });
+  CHECK_ERROR(optim::Adadelta({ones({1})}, {.rho = 1.5}), "rho is 1.5", "0 to 1");
+  CHECK_ERROR(optim::RMSprop({ones({1})}).load_state_dict(optim::Adadelta({ones({1})}).state_dict()), "kind of");
+}
+
+TEST_CASE("centered RMSprop stays finite under a steady gradient, whose variance rounds to either side of 0") {
+  const Tensor parameter = with_grad(arange(100) * 0.37);
+  optim::RMSprop optimizer({parameter}, {.alpha = 0.3, .centered = true});
+  for (int step = 0; step < 30; ++step) optimizer.step();
+  CHECK(std::isfinite(sum(parameter).item()));
+}
+
+TEST_CASE("a composed step changes all or nothing, wherever memory runs out") {
+  const auto check = [](const auto& make, double first_step) {
+    const std::vector<Tensor> parameters{with_grad(ones({100})), with_grad(ones({1000}))};
+    auto optimizer = make(parameters);
+    const std::size_t before = memory_stats(test::device()).allocated;
+    int failures = 0;
+    for (;; ++failures) {
+      set_memory_limit(test::device(), before + 256 * static_cast<std::size_t>(failures));
+      const std::string error = test::error_of([&] { optimizer.step(); });
+      set_memory_limit(test::device(), 0);
+      if (error == "(no Error)") break;
+      REQUIRE(memory_stats(test::device()).allocated == before);
+    }
+    CHECK(failures > 30);
+    for (const Tensor& parameter : parameters) CHECK_CLOSE(parameter, ones_like(parameter) * -first_step);
+  };
+  check([](const auto& all) { return optim::RMSprop(all, {.weight_decay = 1, .momentum = 0.5}); }, 0.1);
+  check([](const auto& all) { return optim::Adadelta(all, {.rho = 0.25, .eps = 0.25}); }, 0.5);
+}
+
+TEST_CASE("step_lr drops at each multiple of its step size") {
+  CHECK(optim::step_lr(8, 2, 3, 0.5) == 8);
+  CHECK(optim::step_lr(8, 3, 3, 0.5) == 4);
+  CHECK(optim::step_lr(8, 8, 3) == doctest::Approx(0.08));
+  CHECK_ERROR(optim::step_lr(8, 1, 0), "step_lr", "every 0 steps");
 }
 
 TEST_CASE("both forms of clipping give the joint norm of many gradients, and scale them only if it is too large") {

@@ -171,6 +171,35 @@ void check_resuming(const auto& options) {
 TEST_CASE("a resumed run is bit for bit the run that never stopped") {
   check_resuming<optim::SGD>(optim::SGDOptions{.lr = 0.05, .momentum = 0.9});
   check_resuming<optim::AdamW>(optim::AdamWOptions{.lr = 0.05});
+  check_resuming<optim::RMSprop>(optim::RMSpropOptions{.momentum = 0.9, .centered = true});
+  check_resuming<optim::Adadelta>(optim::AdadeltaOptions{});
+}
+
+// Version 0.1.0 wrote the file: an optimizer's state, and its three parameters then and after two more steps in which
+// the gradient is the parameter's sine. No option is at its default, and the parameters have had 3, 2 and 0 steps.
+template <class Optimizer>
+void check_stored(const std::string& kind) {
+  const StateDict file = under_prefix(kind + ".", load(GOLDEN_DIR "/../data/optimizers-0.1.0.safetensors"));
+  const StateDict stored = under_prefix("optimizer.", file);
+  std::vector<Tensor> parameters;
+  for (const auto& named : under_prefix("before.", file))
+    parameters.push_back(named.second.to(test::device()).requires_grad_());
+  Optimizer optimizer(parameters);
+  optimizer.load_state_dict(stored);
+  const StateDict again = optimizer.state_dict();
+  CHECK(std::ranges::equal(again, stored, [](const auto& a, const auto& b) { return a.first == b.first; }));
+  CHECK(values_of(again) == values_of(stored));
+  for (int step = 0; step < 2; ++step) {
+    for (const Tensor& parameter : parameters) parameter.set_grad(sin(parameter.detach()));
+    optimizer.step();
+  }
+  for (const int i : {0, 1, 2}) CHECK_CLOSE(parameters.at(i), file.at("after." + std::to_string(i)));
+}
+
+TEST_CASE("optimizer state from version 0.1.0 opens whole, is saved as it was, and resumes") {
+  check_stored<optim::SGD>("sgd");
+  check_stored<optim::Adam>("adam");
+  check_stored<optim::AdamW>("adamw");
 }
 
 }  // namespace

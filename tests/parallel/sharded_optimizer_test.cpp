@@ -159,6 +159,47 @@ TEST_CASE("parameters may be transposed, strided, elsewhere, listed twice, or at
   });
 }
 
+TEST_CASE("groups keep their options, also when they join late or are loaded") {
+  const auto make = [] { return std::vector{counting({5})}; };
+  check_like_plain(3, make, [](optim::Optimizer& optimizer, const std::vector<Tensor>& parameters) {
+    const std::vector all{parameters[0], counting({2, 2}), counting({7})};
+    step_on_sine(optimizer, parameters);
+    optimizer.set_lr(0.05);
+    optimizer.add_param_group({all[1]}, {.lr = 0.2});
+    optimizer.add_param_group({all[2]}, {.weight_decay = 0});
+    step_on_sine(optimizer, all);
+    StateDict state = optimizer.state_dict();
+    state["param_group.2.lr_ratio"] = full({}, 8.0);
+    optimizer.load_state_dict(state);
+    optimizer.set_lr(0.1);
+    for (int step = 0; step < 2; ++step) step_on_sine(optimizer, all);  // the second sees the first in its gradient
+  });
+  parallel::spawn(test::devices(2), [](ProcessGroup& group) {
+    ShardedOptimizer optimizer({ones({4})}, group, {.lr = 1, .momentum = 0.9});
+    optimizer.add_param_group({ones({3})}, {.lr = 2 + group.rank()});
+    CHECK_ERROR(optimizer.step(), "parameter 1", "at lr 2", "at lr 3");
+  });
+}
+
+TEST_CASE("RMSprop and Adadelta are sharded too") {
+  const auto check = []<class Plain>(const auto& options) {
+    const auto outcome = [](const auto& make) {
+      const std::vector parameters{counting({2}), counting({4, 2}).transpose(0, 1)};
+      auto optimizer = make(parameters);
+      for (int step = 0; step < 3; ++step) step_on_sine(optimizer, parameters);
+      return optimizer.state_dict();
+    };
+    const StateDict expected = outcome([&](const auto& all) { return Plain(all, options); });
+    std::vector<StateDict> outcomes(3);
+    parallel::spawn(test::devices(3), [&](ProcessGroup& group) {
+      outcomes[group.rank()] = outcome([&](const auto& all) { return ShardedOptimizer(all, group, options); });
+    });
+    for (const StateDict& actual : outcomes) check_same(actual, expected, 1e-6);
+  };
+  check.operator()<optim::RMSprop>(optim::RMSpropOptions{.momentum = 0.5, .centered = true});
+  check.operator()<optim::Adadelta>(optim::AdadeltaOptions{.eps = 0.1});
+}
+
 TEST_CASE("the optimizer follows a module that is converted between steps") {
   const auto make = [] { return std::vector<Tensor>{nn::Parameter(counting({4, 3}))}; };
   check_like_plain(2, make, [](optim::Optimizer& optimizer, const std::vector<Tensor>& parameters) {
