@@ -7,6 +7,7 @@ foreach name : [
   'cnn',
   'distributed',
   'ensemble',
+  'gan',
   'memory',
   'pipeline',
   'regression',

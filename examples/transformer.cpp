@@ -26,6 +26,7 @@ struct Settings {
   std::int64_t steps = 1000;
   std::int64_t batch_size = 32;
   std::int64_t sample_every = 200;
+  std::int64_t top_k = 10;
   std::uint64_t seed = 0;
   models::TransformerOptions model{.context = 32, .width = 96, .dropout = 0.1};
 };
@@ -66,14 +67,15 @@ Tensor next_character_loss(const Tensor& logits, const Tensor& targets) {
   return cross_entropy(logits.flatten(0, 1), targets.flatten());
 }
 
-// Goes on from `ids`, drawing each character from what the model expects.
-std::string sample(models::Transformer& model, const Text& text, Tensor ids, std::int64_t context) {
+// Goes on from `ids`, drawing each character from the `top_k` that the model finds likeliest.
+std::string sample(models::Transformer& model, const Text& text, Tensor ids, std::int64_t context, std::int64_t top_k) {
   constexpr int length = 240;
   constexpr double temperature = 0.7;
   std::string written;
   for (int i = 0; i < length; ++i) {
     const Tensor logits = model.forward(ids.unsqueeze(0))[0][-1];
-    const Tensor next = multinomial(softmax(logits / temperature, 0), 1);
+    const Sorted likeliest = topk(logits, std::min(top_k, logits.size(0)));
+    const Tensor next = gather(likeliest.indices, 0, multinomial(softmax(likeliest.values / temperature, 0), 1));
     written += text.alphabet[next.item<std::int64_t>()];
     ids = cat({ids, next});
     if (ids.size(0) > context) ids = ids.narrow(0, 1, context);
@@ -122,7 +124,7 @@ void train(Settings settings, const std::vector<Device>& devices) {
     model.eval();
     fmt::print("\n--- step {} of {}, {:.0f} s: loss {:.3f}, on held-out text {:.3f}\n{}\n", step, settings.steps,
                stopwatch.seconds(), loss.item(), replicas.loss(next_character_loss, test.input, test.target).item(),
-               sample(model, text, batch.input[0], context));
+               sample(model, text, batch.input[0], context, settings.top_k));
     static_cast<void>(std::fflush(stdout));
     model.train();
   }
@@ -143,6 +145,7 @@ int main(int argc, char** argv) {
   add_count("--steps", settings.steps, "Optimizer steps");
   add_count("--batch-size", settings.batch_size, "Passages in a step, over all devices");
   add_count("--sample-every", settings.sample_every, "Steps between samples");
+  add_count("--top-k", settings.top_k, "Each character of a sample is one of the k likeliest");
   add_count("--context", settings.model.context, "Characters that the model sees at once");
   add_count("--width", settings.model.width, "Features for each character; a multiple of 4");
   add_count("--layers", settings.model.layers, "Blocks of attention and MLP");

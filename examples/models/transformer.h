@@ -5,7 +5,6 @@
 
 #include <cmath>
 #include <cstdint>
-#include <limits>
 #include <string>
 #include <vector>
 
@@ -40,11 +39,8 @@ struct CausalAttention : shoal::nn::Module {
     // Query, key and value, each [batch, heads, time, head_width].
     const std::vector<shoal::Tensor> parts =
         split(query_key_value(x).reshape({x.size(0), time, 3 * heads, head_width}).transpose(1, 2), heads, 1);
-    const shoal::Tensor scores = matmul(parts[0] / std::sqrt(head_width), parts[1].transpose(2, 3));
-    const shoal::Tensor position = shoal::arange(time, {.device = x.device()});
-    const shoal::Tensor future = position.unsqueeze(0) > position.unsqueeze(1);
-    const shoal::Tensor weights = softmax(masked_fill(scores, future, -std::numeric_limits<double>::infinity()), -1);
-    return output(matmul(weights, parts[2]).transpose(1, 2).reshape(x.shape()));
+    const shoal::Tensor mixed = shoal::scaled_dot_product_attention(parts[0], parts[1], parts[2], {.causal = true});
+    return output(mixed.transpose(1, 2).reshape(x.shape()));
   }
 };
 

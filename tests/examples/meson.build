@@ -1,4 +1,4 @@
 if get_option('examples')
   test('examples', find_program('small_runs'), suite: 'cpu', timeout: 600,
-    args: [examples['regression'], examples['ensemble'], examples['transformer']])
+    args: [examples['regression'], examples['ensemble'], examples['transformer'], examples['gan']])
 endif
