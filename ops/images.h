@@ -58,6 +58,7 @@ template <class Function>
 Tensor as_one_row(const char* name, const Tensor& x, const Function& function) {
   require(x.dim() == 2 || x.dim() == 3, "{}: the input has shape {}, but must be [batch, channels, length].", name,
           x.shape());
+  Op(name, x).require_floating({x});
   return function(x.unsqueeze(-2)).squeeze(-2);
 }
 

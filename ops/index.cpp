@@ -165,14 +165,17 @@ Tensor pad(const Tensor& x, const Shape& before_after, PadMode mode) {
                 size + before + after >= 0,
             "pad: dimension {} of {} cannot get {} and {} more in this mode. Each may be at most {}.", d, x.shape(),
             before, after, most);
+    const auto cropped = [&](std::int64_t length) { return out.narrow(d, std::max<std::int64_t>(-before, 0), length); };
+    const bool crops = before < 0 || after < 0, wraps = mode == PadMode::circular;
+    if (crops && wraps) out = cropped(size + std::min<std::int64_t>(before, 0) + std::min<std::int64_t>(after, 0));
     const auto edge = [&](std::int64_t amount, bool at_end) {
       if (amount <= 0) return out.narrow(d, 0, 0);
+      if (wraps) return out.narrow(d, at_end ? 0 : -amount, amount);
       if (mode == PadMode::reflect) return flip(out.narrow(d, at_end ? size - 1 - amount : 1, amount), d);
-      if (mode == PadMode::circular) return out.narrow(d, at_end ? 0 : size - amount, amount);
       return out.narrow(d, at_end ? size - 1 : 0, 1).expand(with_size(out.shape(), d, amount));
     };
     out = cat({edge(before, false), out, edge(after, true)}, d);
-    if (before < 0 || after < 0) out = out.narrow(d, std::max<std::int64_t>(-before, 0), size + before + after);
+    if (crops && !wraps) out = cropped(size + before + after);
   }
   return out;
 }

@@ -42,7 +42,7 @@ Tensor norm(const Tensor& x, double p, const Dims& dims, bool keepdim) {
   op.require_floating({x});
   if (p == 2) return two_norm(x, dims, keepdim);
   if (p == 1) return sum(abs(x), dims, keepdim);
-  if (p == 0) return sum((x != 0).to(x.dtype()), dims, keepdim);
+  if (p == 0) return sum(masked_fill(abs(sign(x)), isnan(x), 1), dims, keepdim);
   if (std::isinf(p)) return p > 0 ? amax(abs(x), dims, keepdim) : amin(abs(x), dims, keepdim);
   return root(sum(root(abs(x), p), dims, keepdim), 1 / p);
 }
