@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "engine/autograd/formula.h"
 #include "nn/init.h"
 #include "ops/attention.h"
 #include "ops/create.h"
@@ -47,6 +48,8 @@ std::vector<Tensor> project(const Op& op, const MultiheadAttention& layer, const
     const auto third = [&](const Tensor& x) { return x.defined() ? x.narrow(0, i * features, features) : x; };
     parts.push_back(linear(inputs[i], third(weight), third(bias)));
   }
+  if (!batch_first || query.dim() == 2)
+    mark_if_across_rows(parts[1], inputs[1], 0, "attention along the batch (set .batch_first, or the strategy's .dim)");
   for (Tensor& part : parts) {
     if (part.dim() == 2) part = part.unsqueeze(batch_dim);
     part =

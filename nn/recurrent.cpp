@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "engine/autograd/formula.h"
 #include "nn/init.h"
 #include "ops/create.h"
 #include "ops/index.h"
@@ -79,7 +80,10 @@ Tensor Recurrent::run(const Tensor& x, std::vector<Tensor>& state) const {
       const std::int64_t i = std::ssize(last_h);
       const Weights& w = all_weights[i];
       CellState now{first_state(h, i), first_state(memory, i)};
-      Tensor out = recur(op, cell_, linear(sequence, w.weight_ih, w.bias_ih), w.weight_hh, w.bias_hh, now, reverse);
+      const Tensor terms = linear(sequence, w.weight_ih, w.bias_ih);
+      if (!batch_first)
+        mark_if_across_rows(terms, x, 0, "a recurrence along the batch (set .batch_first, or the strategy's .dim)");
+      Tensor out = recur(op, cell_, terms, w.weight_hh, w.bias_hh, now, reverse);
       last_h.push_back(now.h);
       last_memory.push_back(now.memory);
       return out;

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "engine/autograd/formula.h"
 #include "engine/backend.h"
 #include "ops/math.h"
 #include "ops/op.h"
@@ -183,7 +184,7 @@ Tensor attend(const Op& op, const Tensor& q, const Tensor& k, const Tensor& v, c
               const AttentionOptions& options) {
   const Settings settings{options.scale.value_or(1 / std::sqrt(static_cast<double>(q.size(-1)))), options.dropout,
                           options.causal, options.dropout > 0 ? generator() : Generator()};
-  Attention attention(q.detach(), k.detach(), v.detach(), mask.defined() ? mask.detach() : mask, settings);
+  Attention attention(constant_of(q), constant_of(k), constant_of(v), mask.defined() ? constant_of(mask) : mask, settings);
   const Tensor out = attention.forward();
   if (options.dropout > 0) generator() = attention.generator();
   const bool needed = should_record(std::initializer_list<Tensor>{q, k, v, mask});
@@ -252,9 +253,14 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
     if (is_floating(mask.dtype())) mask = mask.to(query.dtype());
     mask = grouped(mask, count_elements(batch_of(mask)) == 1 ? batch_of(mask) : batch, key_heads);
   }
-  return attend(op, grouped(query, batch, key_heads), grouped(key, batch, key_heads), grouped(value, batch, key_heads),
-                mask, options)
-      .reshape(joined(rows, {value.size(-1)}));
+  const auto prepared = [&](const Tensor& x) { return grouped(x, batch, key_heads); };
+  Tensor out = attend(op, prepared(query), prepared(key), prepared(value), mask, options)
+                   .reshape(joined(rows, {value.size(-1)}));
+  for (const Tensor& x : {query, key}) {  // the reshapes may have hidden that the batch is first
+    if (x.dim() == out.dim() && impl(x).batch.place == BatchMark::first) impl(out).batch = impl(x).batch;
+  }
+  if (key.dim() == 2) mark_if_across_rows(out, key, 0, op.name());
+  return out;
 }
 SHOAL_INSTANTIATE(scaled_dot_product_attention)
 

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "ops/op.h"
+#include "ops/reduce.h"
 
 namespace shoal {
 
@@ -117,6 +118,9 @@ Tensor adaptive_avg_pool2d(const Tensor& input, Size2d size) {
   const Op op("adaptive_avg_pool2d", input);
   op.require(input.dim() == 3 || input.dim() == 4, "the input has shape {}, but must be [N, C, H, W] or [C, H, W].",
              input.shape());
+  // Whole planes that lie in one stretch are summed faster at once.
+  if (size.height == 1 && size.width == 1 && is_floating(input.dtype()) && input.numel() != 0 && is_contiguous(input))
+    return mean(input, {-2, -1}, true);
   return resize(op, input, size, average_taps);
 }
 SHOAL_INSTANTIATE(adaptive_avg_pool2d)

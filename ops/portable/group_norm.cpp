@@ -33,7 +33,9 @@ void sum_planes(const Planes& planes, double* out, Load load) {
   reduce_middle(
       planes.device, {planes.count / channels, area, channels}, 0.0,
       [=] SHOAL_DEVICE(int64_t n, int64_t j, int64_t c) {
-        return double(load((n * area + j) * channels + c, n * channels + c));
+        // A CPU adds two rows at once, and prefetches them well only if they belong to two far streams.
+        const int64_t pixel = j / 2 + j % 2 * ((area + 1) / 2);
+        return double(load((n * area + pixel) * channels + c, n * channels + c));
       },
       Plus{}, store);
 }

@@ -363,6 +363,7 @@ TEST_CASE("interpolate and adaptive_avg_pool2d weigh the pixels that they should
   check(by({.scale_factor = 0.5, .mode = bilinear}), tensor({2.0}));  // the factor counts, not the ratio of sizes
   check([](const Tensor& x) { return adaptive_avg_pool2d(x, 2); }, tensor({2.0, 8.0}));
   check([](const Tensor& x) { return adaptive_avg_pool2d(x, 4); }, tensor({0.0, 2.0, 8.0, 12.0}));
+  check([](const Tensor& x) { return adaptive_avg_pool2d(x, 1); }, tensor({16.0 / 3}));
   CHECK_CLOSE(adaptive_avg_pool2d(image[0], {1, 3}), mean(image[0], 1, true));
 
   CHECK_ERROR(interpolate(image, {}), "interpolate", "size or scale_factor");
@@ -388,7 +389,7 @@ struct Everything : nn::Module {
     const Tensor x = rms_norm(adaptive_avg_pool2d(larger, {2, 4}).flatten(1, 2));
     const Tensor y = lstm(encoder(x, {.key_padding_mask = (sum(x, 2) > 0) & (arange(4) > 0)})).first;
     const Tensor steps = gru(x.transpose(0, 1)).first;
-    return y + attention(steps, steps, steps, {.is_causal = true}).transpose(0, 1);
+    return scaled_dot_product_attention(y, x, x) + attention(steps, steps, steps, {.is_causal = true}).transpose(0, 1);
   }
 };
 
