@@ -268,4 +268,142 @@ static_assert(made_from<Trace> && has<Trace, void()>({&Trace::stop}) &&
       optim::clip_grad_norm_on_device_({x}, 1), Interruption(group).requested());
 }
 
+// Small models: members, ops, layers and optimizers.
+using Number = std::optional<Scalar>;
+static_assert(has<Tensor, Tensor() const>({&Tensor::abs,       &Tensor::cos,   &Tensor::exp,   &Tensor::floor,
+                                           &Tensor::isfinite,  &Tensor::isnan, &Tensor::log,   &Tensor::log1p,
+                                           &Tensor::relu,      &Tensor::round, &Tensor::rsqrt, &Tensor::sigmoid,
+                                           &Tensor::sign,      &Tensor::sin,   &Tensor::sqrt,  &Tensor::tanh,
+                                           &Tensor::all,       &Tensor::amax,  &Tensor::amin,  &Tensor::any,
+                                           &Tensor::logsumexp, &Tensor::mean,  &Tensor::sum,   &Tensor::var,
+                                           &Tensor::stddev}));
+static_assert(has<Tensor, Tensor(const Dims&, bool) const>({&Tensor::all, &Tensor::amax, &Tensor::amin, &Tensor::any,
+                                                            &Tensor::logsumexp, &Tensor::mean, &Tensor::sum}));
+static_assert(has<Tensor, Tensor(const Dims&) const>({&Tensor::var, &Tensor::stddev}) && has<Tensor, Tensor(double) const>({&Tensor::norm, &Tensor::pow}) && has<Tensor, Tensor(double, const Dims&, bool) const>({&Tensor::norm}) && has<Tensor, Tensor(int, bool) const>({&Tensor::argmax, &Tensor::argmin}) && has<Tensor, Tensor(int) const>({&Tensor::softmax, &Tensor::log_softmax, &Tensor::cumsum}) && has<Tensor, Tensor(Scalar, Scalar) const>({&Tensor::clamp}) && has<Tensor, Tensor(In, Scalar) const>({&Tensor::masked_fill}) && has<Tensor, Tensor(In) const>({&Tensor::matmul, &Tensor::operator[]}) && has<Tensor, Tensor(int, In) const>({&Tensor::gather}) && has<Tensor, Tensor(Sizes) const>({&Tensor::view, &Tensor::repeat}) && has<Tensor, Tensor(int, Int, Int, Int) const>({&Tensor::slice}) && has<Tensor, Tensors(Int, int) const>({&Tensor::chunk, &Tensor::split}));
+static_assert(are<Tensors(In, const Tensors&, autograd::GradOptions)>({autograd::grad}));
+static_assert(are<Tensor(Scalar, Scalar, Scalar, TensorOptions)>({arange}) &&
+              are<Tensor(double, double, Int, TensorOptions)>({linspace}) && are<Tensor(Int, TensorOptions)>({eye}) &&
+              are<Tensor(Int, Int, TensorOptions)>({eye}) && are<Tensor(In, Int, bool)>({multinomial}) &&
+              are<Tensor(In, Int)>({one_hot, tril, triu, diag}));
+static_assert(are<Tensor(In)>({silu, log1p, rsqrt, floor, round, sign, isnan, isfinite}) &&
+              are<Tensor(In, double, double)>({softplus}) && are<Tensor(In, double)>({elu}) &&
+              are<Tensor(In, In)>({pow, masked_select}) && are<Tensor(Scalar, In)>({pow}) &&
+              are<Tensor(In, Scalar)>({clamp_min, clamp_max}) && are<Tensor(In, Number, Number)>({clamp}) &&
+              are<Tensor(In, In, Scalar)>({where}) && are<Tensor(In, Scalar, In)>({where}) &&
+              are<Tensor(In, Scalar, Scalar)>({where}));
+static_assert(are<Tensor(In, const Dims&, bool)>({any, all, logsumexp}) && are<Tensor(In, int, bool)>({argmin}) &&
+              are<Tensor(In, const Dims&, VarOptions)>({stddev}) &&
+              are<Tensor(In, double, const Dims&, bool)>({norm}) && are<Tensor(In, double, int, double)>({normalize}) &&
+              are<Tensor(In, int)>({cumsum, cumprod}) && are<Sorted(In, int, bool)>({sort}) &&
+              are<Sorted(In, Int, int, bool)>({topk}));
+static_assert(are<Tensor(In, Sizes, PadMode)>({pad}) && are<Tensors(In, Int, int)>({chunk}) &&
+              are<Tensor(In, Sizes)>({repeat}) && are<Tensor(In, Int, std::optional<int>)>({roll}) &&
+              are<Tensor(In, Int, int, int)>({diagonal}) && are<Tensor(In, int, In)>({gather}) &&
+              are<Tensor(In, int, In, In)>({scatter_add, index_add}) &&
+              are<Tensor(In, In, std::optional<Int>)>({embedding}));
+static_assert(are<Tensor(In, In, In, ConvTranspose2dOptions)>({conv_transpose2d}) &&
+              are<Tensor(In, In, In, Conv1dOptions)>({conv1d}) &&
+              are<Tensor(In, Int, Pool1dOptions)>({max_pool1d, avg_pool1d}) &&
+              are<Tensor(In, InterpolateOptions)>({interpolate}) && are<Tensor(In, Size2d)>({adaptive_avg_pool2d}) &&
+              are<Tensor(In, Int, In, In, double)>({group_norm}) && are<Tensor(In, In, double)>({rms_norm}) &&
+              are<Tensor(In, double, bool)>({dropout2d}) &&
+              are<Tensor(In, In, In, AttentionOptions)>({scaled_dot_product_attention}));
+static_assert(are<Tensor(In, In)>({l1_loss, binary_cross_entropy, nll_loss, kl_div}) &&
+              are<Tensor(In, In, const LossOptions&)>({l1_loss, binary_cross_entropy}) &&
+              are<Tensor(In, In, const CrossEntropyOptions&)>({nll_loss}) &&
+              are<Tensor(In, In, const KlDivOptions&)>({kl_div}));
+static_assert(layers<nn::Conv1d, nn::ConvTranspose2d, nn::GroupNorm, nn::RMSNorm, nn::Dropout2d, nn::MaxPool1d,
+                     nn::AvgPool1d, nn::AdaptiveAvgPool2d, nn::Upsample, nn::ReflectionPad2d, nn::LeakyReLU, nn::SiLU,
+                     nn::Softmax, nn::Identity, nn::TransformerEncoderLayer>);
+using nn::LSTM, nn::GRU, nn::MultiheadAttention;
+using Masks = const nn::AttentionMasks&;
+static_assert(std::same_as<LSTM::State, std::pair<Tensor, Tensor>> &&
+              std::same_as<LSTM::Result, std::pair<Tensor, LSTM::State>> &&
+              std::same_as<GRU::Result, std::pair<Tensor, Tensor>> &&
+              has<LSTM, LSTM::Result(In, const LSTM::State&)>({&LSTM::forward, &LSTM::operator()}) &&
+              has<GRU, GRU::Result(In, In)>({&GRU::forward, &GRU::operator()}) &&
+              has<MultiheadAttention, Tensor(In, In, In, Masks)>({&MultiheadAttention::forward,
+                                                                  &MultiheadAttention::operator()}) &&
+              has<MultiheadAttention, Tensor(In, In, Masks)>({&MultiheadAttention::weights}));
+static_assert(optimizer<optim::RMSprop, optim::RMSpropOptions> && optimizer<optim::Adadelta, optim::AdadeltaOptions> &&
+              has<Optimizer, void(Tensors, optim::ParamGroupOptions)>({&Optimizer::add_param_group}) &&
+              are<double(double, Int, Int, double)>({optim::step_lr}));
+
+[[maybe_unused]] void small_models_spelled_out(const Tensor& x) {
+  const auto use = [](const auto&...) {};
+  use(Reduction::batchmean, PadMode::zeros, PadMode::reflect, PadMode::replicate, PadMode::circular,
+      Interpolation::nearest, nn::Activation::relu, Sorted{.values = x, .indices = x},
+      autograd::GradOptions{.grad = x, .create_graph = true, .retain_graph = true, .allow_unused = true},
+      AttentionOptions{.mask = x, .causal = true, .dropout = 0, .scale = 1},
+      Conv1dOptions{.stride = 1, .padding = 0, .dilation = 1, .groups = 1, .bias = true, .padding_mode = {}},
+      Conv2dOptions{.bias = true, .padding_mode = {}},
+      ConvTranspose2dOptions{.stride = 1, .padding = 0, .output_padding = 0, .dilation = 1, .groups = 1, .bias = true},
+      Pool1dOptions{.stride = 1, .padding = 0, .ceil_mode = true}, Pool2dOptions{.padding = 0, .ceil_mode = true},
+      InterpolateOptions{.size = 1, .scale_factor = 1, .mode = Interpolation::bilinear, .align_corners = true},
+      LossOptions{.reduction = {}, .weight = x, .pos_weight = x},
+      CrossEntropyOptions{.ignore_index = 0, .weight = x, .label_smoothing = 0},
+      KlDivOptions{.reduction = {}, .log_target = true}, nn::RMSNormOptions{.eps = 1},
+      nn::EmbeddingOptions{.padding_idx = 0},
+      nn::RecurrentOptions{.num_layers = 1, .bias = true, .batch_first = true, .dropout = 0, .bidirectional = true},
+      nn::MultiheadAttentionOptions{.dropout = 0, .bias = true, .batch_first = true},
+      nn::AttentionMasks{.attn_mask = x, .key_padding_mask = x, .is_causal = true},
+      nn::TransformerEncoderLayerOptions{.dim_feedforward = 1,
+                                         .dropout = 0,
+                                         .activation = nn::Activation::gelu,
+                                         .layer_norm_eps = 1,
+                                         .batch_first = true,
+                                         .norm_first = true,
+                                         .bias = true},
+      optim::ParamGroupOptions{.lr = 1, .weight_decay = 0},
+      optim::RMSpropOptions{.lr = 1, .alpha = 0, .eps = 1, .weight_decay = 0, .momentum = 0, .centered = true},
+      optim::AdadeltaOptions{.lr = 1, .rho = 0, .eps = 1, .weight_decay = 0});
+
+  use(x.slice(0), x.sum(1).relu(), x.norm(), x.norm(2, 1), x.argmax(0), x.argmin(0), x.chunk(2), x.split(2), x[0],
+      autograd::grad(x, {x}), arange(1, {}), arange(0, 2), linspace(0, 1, 2), eye(1), eye(1, 2), one_hot(x),
+      softplus(x), elu(x), clamp(x, 0, std::nullopt), triu(x), argmin(x, 0), any(x), all(x), logsumexp(x), stddev(x),
+      norm(x), normalize(x), sort(x), topk(x, 1), chunk(x, 2), roll(x, 1), diagonal(x), diag(x), conv_transpose2d(x, x),
+      conv1d(x, x), max_pool1d(x, 2), avg_pool1d(x, 2), group_norm(x, 1), rms_norm(x), dropout2d(x),
+      scaled_dot_product_attention(x, x, x), optim::step_lr(1, 0, 1), Criterion(l1_loss), Criterion(nll_loss));
+
+  MultiheadAttention heads(1, 1);
+  nn::TransformerEncoderLayer block(1, 1);
+  const LSTM::Weights first = LSTM(1, 1).all_weights.at(0);
+  use(nn::Conv1d(1, 1, 1, {}).weight, nn::Conv1d(1, 1, 1).bias, nn::ConvTranspose2d(1, 1, 1, {}).weight,
+      nn::ConvTranspose2d(1, 1, 1).bias, nn::GroupNorm(1, 1, {}).weight, nn::GroupNorm(1, 1).bias,
+      nn::RMSNorm(1, {}).weight, nn::RMSNorm(1), nn::Embedding(1, 1, {}), nn::Dropout2d(), nn::Dropout2d(0.1),
+      nn::MaxPool1d(1), nn::MaxPool1d(1, {}), nn::AvgPool1d(1), nn::AvgPool1d(1, {}), nn::AdaptiveAvgPool2d(1),
+      nn::Upsample({.scale_factor = 2}), nn::ReflectionPad2d(1), nn::ReflectionPad2d({1, 1, 1, 1}), nn::LeakyReLU(0.2),
+      nn::Softmax(1), Sequential(nn::LeakyReLU{}, nn::SiLU{}, nn::Identity{}, [](In y) { return y; }),
+      LSTM(1, 1, {})(x), GRU(1, 1, {})(x), GRU(1, 1), first.weight_ih, first.weight_hh, first.bias_ih, first.bias_hh,
+      MultiheadAttention(1, 1, {}), heads(x, x, x), heads.weights(x, x), heads.in_proj_weight, heads.in_proj_bias,
+      heads.out_proj, nn::TransformerEncoderLayer(1, 1, {}), block(x, {.is_causal = true}), block.self_attn,
+      block.linear1, block.linear2, block.norm1, block.norm2);
+  struct Named : Module {
+    std::map<std::string, nn::Linear> heads;
+    SHOAL_MODULE(heads)
+  };
+  struct Own : Optimizer {
+    Own() : Optimizer({}, 1) { add_param_group({}); }
+    void step() override { group_options(0); }
+    void accept_group(const Tensors& /*parameters*/, optim::ParamGroupOptions /*options*/) override {}
+  };
+}
+
 }  // namespace
+
+// A program written for 0.1.0 may have its own functions of the newer ops' names. Its calls still reach them.
+struct Mine : Tensor {};
+Mine silu(In x);
+Mine softplus(Tensor x);
+Mine one_hot(In indices, Int classes);
+Mine l1_loss(In input, In target);
+Tensor nll_loss(In input, In target);
+
+template <class... Results>
+constexpr bool mine = (std::same_as<Results, Mine> && ...);
+
+[[maybe_unused]] static void own_functions_win(In x, const nn::Parameter& weight, Dp& dp) {
+  static_assert(mine<decltype(silu(x)), decltype(silu(x + 1)), decltype(silu(weight)), decltype(softplus(x)),
+                     decltype(one_hot(x, 10)), decltype(one_hot(x, x.size(0))), decltype(l1_loss(x, x))>);
+  dp.loss(nll_loss, x, x);
+}

@@ -24,10 +24,10 @@ struct Recorded {
 struct Case {
   int line = 0;
   std::string name;
-  std::vector<double> arguments;
+  std::vector<Scalar> arguments;
   std::vector<Recorded> inputs, outputs;
   std::string text;
-  bool refused = false;
+  bool refused = false, twice = false;
 };
 
 // std::stod reads nan and inf, which >> does not.
@@ -64,14 +64,18 @@ std::vector<Case> read_cases() {
       Case& next = cases.emplace_back();
       next.line = number;
       words >> next.name;
-      next.arguments = numbers_in(words);
+      for (std::string word; words >> word;) {
+        const bool whole = word.find_first_not_of("-0123456789") == std::string::npos;
+        next.arguments.push_back(whole ? Scalar(std::stoll(word)) : Scalar(std::stod(word)));
+      }
     }
     if (role == "in" || role == "leaf") cases.back().inputs.push_back(read_tensor(role, words));
     if (role == "out") cases.back().outputs.push_back(read_tensor(role, words));
     if (role == "text") cases.back().text += line.substr(std::min<std::size_t>(5, line.size())) + '\n';
     if (role == "error") cases.back().refused = true;
+    if (role == "twice") cases.back().twice = true;
   }
-  REQUIRE(cases.size() > 600);
+  REQUIRE(cases.size() > 1200);
   return cases;
 }
 
@@ -88,7 +92,7 @@ Tensor strided(const Tensor& dense) {
 }
 
 Given given_for(const Case& test, Form form) {
-  Given given{test.arguments, {}};
+  Given given{test.arguments, {}, test.twice};
   for (const Recorded& input : test.inputs) {
     Tensor value = tensor(input.values, input.shape, {.dtype = in_form(input.dtype, form)});
     if (form == Form::strided) value = strided(value);
