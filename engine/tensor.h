@@ -53,10 +53,11 @@ class HookHandle {
 };
 
 // The element-wise ops that are members too.
-#define SHOAL_UNARY_MEMBERS(X)                                                                                    \
-  X(abs)                                                                                                          \
-  X(cos) X(exp) X(floor) X(isfinite) X(isnan) X(log) X(log1p) X(relu) X(round) X(rsqrt) X(sigmoid) X(sign) X(sin) \
-      X(sqrt) X(tanh)
+// clang-format off
+#define SHOAL_UNARY_MEMBERS(X) \
+  X(abs) X(cos) X(exp) X(floor) X(isfinite) X(isnan) X(log) X(log1p) X(relu) X(round) X(rsqrt) X(sigmoid) X(sign) \
+  X(sin) X(sqrt) X(tanh)
+// clang-format on
 // And the reductions, which take (dims = all, keepdim = false).
 #define SHOAL_REDUCING_MEMBERS(X) X(all) X(amax) X(amin) X(any) X(logsumexp) X(mean) X(sum)
 

@@ -184,7 +184,8 @@ Tensor attend(const Op& op, const Tensor& q, const Tensor& k, const Tensor& v, c
               const AttentionOptions& options) {
   const Settings settings{options.scale.value_or(1 / std::sqrt(static_cast<double>(q.size(-1)))), options.dropout,
                           options.causal, options.dropout > 0 ? generator() : Generator()};
-  Attention attention(constant_of(q), constant_of(k), constant_of(v), mask.defined() ? constant_of(mask) : mask, settings);
+  Attention attention(constant_of(q), constant_of(k), constant_of(v), mask.defined() ? constant_of(mask) : mask,
+                      settings);
   const Tensor out = attention.forward();
   if (options.dropout > 0) generator() = attention.generator();
   const bool needed = should_record(std::initializer_list<Tensor>{q, k, v, mask});

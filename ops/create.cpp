@@ -170,8 +170,10 @@ Tensor eye(std::int64_t n, TensorOptions options) {
 }
 
 template <class>
-Tensor one_hot(const Tensor& indices, std::int64_t classes) {
+Tensor one_hot(const Tensor& indices, Scalar class_count) {
   const Op op("one_hot", indices);
+  auto classes = class_count.as<std::int64_t>();
+  op.require(class_count.dtype() == DType::int64, "the number of classes must be an integer.");
   op.require(indices.dtype() == DType::int64,
              "the indices are {}, but must be int64. Convert them with to(DType::int64).", indices.dtype());
   op.require(classes > 0 || (classes == -1 && indices.numel() != 0),

@@ -103,6 +103,6 @@ template <class = void>
 Tensor eye(std::int64_t rows, std::int64_t columns, TensorOptions options = {});
 // int64, with a new last dimension. -1 classes stands for one more than the largest index.
 template <class = void>
-Tensor one_hot(const Tensor& indices, std::int64_t classes = -1);
+Tensor one_hot(const Tensor& indices, Scalar classes = -1);
 
 }  // namespace shoal

@@ -140,12 +140,12 @@ Tensor silu(const Tensor& x) {
   return unary("silu", functor::Silu{}, x);
 }
 template <class>
-Tensor softplus(const Tensor& x, double beta, double threshold) {
-  return unary("softplus", functor::Softplus{{}, beta, threshold}, x);
+Tensor softplus(const Tensor& x, Scalar beta, Scalar threshold) {
+  return unary("softplus", functor::Softplus{{}, beta.as<double>(), threshold.as<double>()}, x);
 }
 template <class>
-Tensor elu(const Tensor& x, double alpha) {
-  return unary("elu", functor::Elu{{}, alpha}, x);
+Tensor elu(const Tensor& x, Scalar alpha) {
+  return unary("elu", functor::Elu{{}, alpha.as<double>()}, x);
 }
 template <class>
 Tensor log1p(const Tensor& x) {

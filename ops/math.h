@@ -60,15 +60,16 @@ Tensor tril(const Tensor& x);
 // Whether |a - b| <= atol + rtol * |b| everywhere. They may be on different devices.
 bool allclose(const Tensor& a, const Tensor& b, double rtol = 1e-5, double atol = 1e-8);
 
-// A program may have functions of its own with the names below. They are templates, so that its own win.
+// A program may have functions of its own with the names below. These are templates and take numbers as Scalar, so
+// that its own win.
 
 template <class = void>
 Tensor silu(const Tensor& x);
 // log(1 + exp(beta x)) / beta, and x itself where beta x exceeds the threshold.
 template <class = void>
-Tensor softplus(const Tensor& x, double beta = 1, double threshold = 20);
+Tensor softplus(const Tensor& x, Scalar beta = 1, Scalar threshold = 20);
 template <class = void>
-Tensor elu(const Tensor& x, double alpha = 1);
+Tensor elu(const Tensor& x, Scalar alpha = 1);
 template <class = void>
 Tensor log1p(const Tensor& x);
 template <class = void>

@@ -395,7 +395,8 @@ static_assert(optimizer<optim::RMSprop, optim::RMSpropOptions> && optimizer<opti
 struct Mine : Tensor {};
 Mine silu(In x);
 Mine softplus(Tensor x);
-Mine one_hot(In indices, Int classes);
+Mine elu(In x, float alpha);
+Mine one_hot(In indices, int classes);
 Mine l1_loss(In input, In target);
 Tensor nll_loss(In input, In target);
 
@@ -403,7 +404,8 @@ template <class... Results>
 constexpr bool mine = (std::same_as<Results, Mine> && ...);
 
 [[maybe_unused]] static void own_functions_win(In x, const nn::Parameter& weight, Dp& dp) {
-  static_assert(mine<decltype(silu(x)), decltype(silu(x + 1)), decltype(silu(weight)), decltype(softplus(x)),
-                     decltype(one_hot(x, 10)), decltype(one_hot(x, x.size(0))), decltype(l1_loss(x, x))>);
+  static_assert(
+      mine<decltype(silu(x)), decltype(silu(x + 1)), decltype(silu(weight)), decltype(softplus(x)),
+           decltype(one_hot(x, 10)), decltype(one_hot(x, x.size(0))), decltype(l1_loss(x, x)), decltype(elu(x, 0.5))>);
   dp.loss(nll_loss, x, x);
 }

@@ -1,5 +1,3 @@
-sources += files('../recurrence.cpp', '../portable/recurrence.cpp')
-portable_sources += files('../portable/recurrence.cpp')
 sources += files('kernels.cpp', 'pool.cpp', 'small_product.cpp', 'sort.cpp', 'thin_product.cpp', 'winograd.cpp')
 
 # oneDNN has no .pc file, and Debian's CMake config for it asks for OpenCL.

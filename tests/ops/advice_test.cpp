@@ -49,7 +49,7 @@ TEST_CASE("advice on shapes") {
          tensor({2, 3}).unsqueeze(1));
   const Tensor rows = tensor({1, 0}).unsqueeze(0);
   ADVICE(index_select(x, 0, rows), "embedding()", embedding(rows, x), flip(x, 0).unsqueeze(0));
-  ADVICE(x + x.to("cpu:9"), "Move one with to()", x + x.to("cpu:9").to(x.device()), x * 2);
+  ADVICE(x + x.to("cpu:9"), "move one with to()", x + x.to("cpu:9").to(x.device()), x * 2);
   ADVICE(zeros({1}, {.device = "cuda:999"}), "cpu:1", zeros({1}, {.device = "cpu:1"}), zeros({1}));
 }
 
