@@ -21,6 +21,8 @@ void on_signal(int number) {
   timespec clock{};
   clock_gettime(CLOCK_MONOTONIC, &clock);
   const std::int64_t now = 1 + clock.tv_sec * 1000 + clock.tv_nsec / 1'000'000;
+  // Ctrl-C ends the `tee` in `./train | tee log` too, and the next line of output must not end the program.
+  static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
   std::int64_t first = 0;
   if (signalled_at().compare_exchange_strong(first, now) || number != SIGINT || now - first < 500) return;
   static_cast<void>(std::signal(SIGINT, SIG_DFL));

@@ -102,7 +102,7 @@ void Relay::write_lines(bool all) {
   }
   pending_.erase(0, start);
   // As in `shoal-run ... | head`: the rank gets the SIGPIPE that it would get without a launcher.
-  if (!write_all(target_, text)) source_ = {};
+  if (!write_all(target_, text) && !outlasts_reader_) source_ = {};
 }
 
 Children::Children(const sigset_t& signal_mask) : signal_mask_(signal_mask), leader_(fork_or_fail()) {

@@ -20,6 +20,9 @@ class Relay {
   int fd() const { return source_.get(); }  // negative once the pipe is closed
   void pump();                              // copies what is there, without waiting
   void finish();                            // also an unfinished last line
+  // From now on, lines that nobody reads are dropped. Ctrl-C ends the `tee` in `shoal-run ... | tee log` too, and
+  // the ranks must live to save.
+  void outlast_reader() { outlasts_reader_ = true; }
 
  private:
   void write_lines(bool all);
@@ -27,6 +30,7 @@ class Relay {
   Descriptor source_;
   int target_;
   std::string prefix_, pending_;
+  bool outlasts_reader_ = false;
 };
 
 // A process group for the ranks and whatever they start. Its leader does nothing but wait for the

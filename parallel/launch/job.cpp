@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <cstring>
 #include <set>
+#include <utility>
 
 #include "engine/require.h"
 #include "parallel/comm/bootstrap/environment.h"
@@ -86,15 +87,15 @@ class Job {
   }
 
   int run() {
-    while (std::ranges::any_of(ranks_, [](const Rank& rank) { return !rank.status; })) {
+    while (running()) {
       std::vector<pollfd> watched{{signals_.queue.get(), POLLIN, 0}};
       for (const Relay& relay : children_.relays()) watched.push_back({relay.fd(), POLLIN, 0});
       poll(watched.data(), watched.size(), escalate_at_ ? poll_timeout(*escalate_at_) : -1);
+      signalfd_siginfo info{};
+      while (read(signals_.queue.get(), &info, sizeof info) > 0) handle(static_cast<int>(info.ssi_signo));
       for (std::size_t i = 1; i < watched.size(); ++i) {
         if (watched[i].revents != 0) children_.relays()[i - 1].pump();
       }
-      signalfd_siginfo info{};
-      while (read(signals_.queue.get(), &info, sizeof info) > 0) handle(static_cast<int>(info.ssi_signo));
       if (escalate_at_ && passed(*escalate_at_)) escalate();
     }
     for (Relay& relay : children_.relays()) relay.finish();
@@ -102,6 +103,14 @@ class Job {
   }
 
  private:
+  // A shell script ends at once on SIGTERM, while the program that it started is still saving. That program holds the
+  // rank's output open.
+  bool running() {
+    if (std::ranges::any_of(ranks_, [](const Rank& rank) { return !rank.status; })) return true;
+    return interrupted_by_ == SIGTERM && !killed_ &&
+           std::ranges::any_of(children_.relays(), [](const Relay& relay) { return relay.fd() >= 0; });
+  }
+
   void start(const JobOptions& options, int local) {
     const int count = options.ranks_per_node, number = options.node_rank * count + local;
     std::map<std::string, std::string> variables{
@@ -130,6 +139,7 @@ class Job {
     if (signal == SIGTSTP) static_cast<void>(raise(SIGSTOP));
     if (signal != SIGINT && signal != SIGTERM && signal != SIGHUP && signal != SIGQUIT) return;
     children_.signal(SIGCONT);
+    for (Relay& relay : children_.relays()) relay.outlast_reader();
     const auto now = std::chrono::steady_clock::now();
     if (interrupted_by_ != 0 && now - interrupted_at_ < time_of_copies) return;
     escalate_at_ = after(interrupted_by_ != 0 ? 0ms : time_to_save);  // a second Ctrl-C means now
@@ -158,7 +168,7 @@ class Job {
     }
     children_.signal(next_signal_);
     children_.signal(SIGCONT);
-    next_signal_ = SIGKILL;
+    killed_ = std::exchange(next_signal_, SIGKILL) == SIGKILL;
     escalate_at_ = after(time_to_fail);
   }
 
@@ -214,6 +224,7 @@ class Job {
   std::chrono::steady_clock::time_point interrupted_at_;
   std::optional<Deadline> escalate_at_;
   int next_signal_ = SIGTERM;
+  bool killed_ = false;
 };
 
 }  // namespace

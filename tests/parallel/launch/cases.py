@@ -271,6 +271,22 @@ class Interruptions(Case):
         job.child.terminate()
         self.assertEqual(job.wait(20), 143)
 
+    def test_a_program_behind_a_script_gets_its_time_to_save(self) -> None:
+        program = 'trap "sleep 0.3; echo saved; exit" TERM; echo ready $$; while :; do sleep 0.02; done'
+        job = self.launch("-n", 2, "sh", "-c", 'sh -c "$0"; true', program)
+        job.ready(2)
+        job.child.terminate()
+        self.ends(job, 143)
+        self.assertEqual(job.output.count("saved"), 2, job.output)
+
+    def test_ctrl_c_that_also_ends_the_reader_of_the_output_leaves_time_to_save(self) -> None:
+        for launcher in ([], [SHOAL_RUN, "-n", 1]):
+            job = self.start("bash", "-c", 'trap : INT; "$@" | cat; echo "${PIPESTATUS[@]}"', "-", *launcher, RANK, "talkative")
+            job.expect("ready")
+            os.killpg(job.child.pid, signal.SIGINT)
+            job.wait()
+            self.assertIn("saved", job.output)
+
 
 class OneSimulatedGpu(Case):
     def test_ranks_that_are_each_shown_one_gpu_take_it(self) -> None:

@@ -111,6 +111,14 @@ void run(const std::string& scenario, std::chrono::milliseconds timeout) {
     parallel::spawn(cpu_devices(3), body, {.timeout = timeout});
     return;
   }
+  if (scenario == "talkative") {
+    const parallel::Interruption interruption;
+    std::cout << std::unitbuf << "ready\n";
+    while (!interruption.requested()) usleep(1000);
+    for (int line = 0; line < 20; ++line, usleep(10000)) std::cout << "saving\n";
+    std::cerr << "saved\n";
+    return;
+  }
   if (scenario == "stubborn") {
     const parallel::Interruption interruption;
     std::cout << std::unitbuf << "ready\n";
