@@ -14,6 +14,7 @@ TITLES = {
     "processes": "Processes: between processes | time | target",
     "startup": "Start-up: tiny, one step | shoal | libtorch | ratio | target",
     "ops": "Single ops: op and size, slowest first | shoal | PyTorch | speed-up | target",
+    "attention": "Attention's memory: at length 4,096 | peak | inputs, output and gradients | ratio | target",
     "growth": "Growth: ten times the | from | time | peak memory | target",
     "leaks": "Leaks: workload | strategy | steps | growth of resident memory | target",
     "baseline": "Against the baseline: workload | strategy | this build | the baseline | ratio | target",

@@ -6,6 +6,7 @@
 #include <functional>
 #include <iosfwd>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -163,7 +164,7 @@ class Tensor {
   Tensor log_softmax(int dim) const;
   Tensor cumsum(int dim) const;
   Tensor pow(double exponent) const;
-  Tensor clamp(Scalar low, Scalar high) const;
+  Tensor clamp(std::optional<Scalar> low, std::optional<Scalar> high) const;
   Tensor masked_fill(const Tensor& mask, Scalar value) const;
   Tensor matmul(const Tensor& other) const;
   Tensor gather(int dim, const Tensor& index) const;

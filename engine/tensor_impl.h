@@ -54,7 +54,8 @@ struct BatchMark {
     first,    // a shard, along the first dimension
   };
   Place place = unknown;
-  std::int64_t rows = 0;  // of the shard
+  std::int64_t rows = 0;   // of the shard
+  bool is_second = false;  // it is known to be the second dimension. No op passes this on.
   bool is_shard() const { return place >= row; }
 };
 

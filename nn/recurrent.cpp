@@ -96,7 +96,9 @@ Tensor Recurrent::run(const Tensor& x, std::vector<Tensor>& state) const {
 
   if (!batch_first) return batched ? sequence : sequence.squeeze(1);
   Tensor out = sequence.transpose(0, 1);
-  if (impl(x).batch.is_shard()) impl(out).batch = impl(x).batch;  // the batch is back where it was
+  if (!impl(x).batch.is_shard()) return out;
+  impl(out).batch = impl(x).batch;  // the batch is back where it was
+  for (const Tensor& last : state) impl(last).batch = {BatchMark::inner, impl(x).batch.rows, true};
   return out;
 }
 

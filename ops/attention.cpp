@@ -105,10 +105,10 @@ class Attention {
   bool is_empty() const { return q_.numel() == 0 || v_.numel() == 0; }
 
   // The gradient holds three blocks of scores at once, which together are no larger than the inputs. A CPU is fastest
-  // on blocks that stay in its cache.
+  // on blocks that stay in its cache. On a GPU, short sequences get up to 1 GiB, which saves many launches.
   std::int64_t scores_per_block() const {
     const std::int64_t room = std::max<std::int64_t>((q_.numel() + k_.numel()) / 2, 1 << 15);
-    if (!backend(q_.device()).on_host()) return room;
+    if (!backend(q_.device()).on_host()) return k_.size(3) <= 1024 ? std::max<std::int64_t>(room, 1 << 28) : room;
     return std::min(room, std::max<std::int64_t>(128 * k_.size(3), 1 << 16));
   }
 

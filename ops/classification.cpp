@@ -22,11 +22,14 @@ void require_classes(const Op& op, const Tensor& scores, const Tensor& classes, 
                      const char* out_of_range) {
   op.require(classes.shape() != scores.shape(),
              "the target {} is {} and has the shape of the logits, but must hold one class index for each row. For "
-             "one-hot rows, "
-             "take argmax(target, 1). For one logit a row, use binary_cross_entropy_with_logits.",
+             "one-hot rows, take argmax(target, 1), or convert them to the logits' dtype. For one logit a row, use "
+             "binary_cross_entropy_with_logits.",
              classes.shape(), classes.dtype());
   op.require(classes.dtype() == DType::int64,
              "the classes are {}, but must be int64 indices. Convert them with to(DType::int64).", classes.dtype());
+  op.require(scores.dim() != 2 || classes.shape() != Shape{scores.size(0), 1},
+             "logits {} do not fit classes {}, which must be [N]. Write classes.squeeze(1).", scores.shape(),
+             classes.shape());
   op.require(without_dim(scores.shape(), class_dim(scores)) == classes.shape(),
              "logits {} do not fit classes {}: they must be [N, C, ...] and [N, ...]. If the classes are the last "
              "dimension, flatten both: logits.flatten(0, -2), classes.flatten().",
@@ -67,7 +70,10 @@ Tensor of_log_probabilities(const Tensor& logs, const Tensor& classes, const Ten
   if (const double share = options.label_smoothing; share != 0)
     gains = gains * (1 - share) + over_classes(logs, weights) * (share / static_cast<double>(logs.size(dim)));
   const Tensor losses = masked_fill(-gains, ignored, 0);
-  return options.reduction == Reduction::mean ? sum(losses) / sum(counts) : reduced(losses, options.reduction);
+  if (options.reduction != Reduction::mean) return reduced(losses, options.reduction);
+  // Smoothing gives a loss to a shard whose classes all weigh 0. The bound keeps that, and is not part of the total.
+  const bool bounded = weights.defined() && options.label_smoothing != 0 && depends_on_shard(losses);
+  return sum(losses) / (bounded ? clamp_min(sum(counts), 0x1p-40) : sum(counts));
 }
 
 // The sum of the losses, over `count` if there is one. With no items the gradient is NaN, which the kernel ignores.

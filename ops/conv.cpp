@@ -144,7 +144,9 @@ template <class>
 Tensor conv1d(const Tensor& input, const Tensor& weight, const Tensor& bias, Conv1dOptions options) {
   const Op op("conv1d", input, weight, bias);
   op.require(weight.dim() == 3, "the weight {} must be [out, in / groups, length].", weight.shape());
-  return as_one_row(op.name(), input, [&](const Tensor& x) {
+  op.require_floating({input, weight, bias});
+  const double reach = static_cast<double>(options.dilation) * static_cast<double>(weight.size(2) - 1) + 1;
+  return as_one_row(op.name(), input, reach - 2 * static_cast<double>(options.padding), [&](const Tensor& x) {
     op.require(options.groups <= 0 || input.size(-2) == weight.size(1) * options.groups,
                "input {} has {} channels but the weight {} expects {}. If the channels are last, transpose(-1, -2) it.",
                input.shape(), input.size(-2), weight.shape(), weight.size(1) * options.groups);

@@ -115,7 +115,7 @@ struct Elu : FromInput {
   }
   SHOAL_SCALAR T gradient(T grad, T x) const {
     const T below = T(alpha) * exp_below_one(x > 0 ? T(0) : x);
-    return x > 0 ? grad : grad * below;
+    return x <= 0 ? grad * below : grad;
   }
 };
 struct Softplus : FromInput {

@@ -55,9 +55,12 @@ inline Shape output_shape(const Op& op, const Tensor& x, std::int64_t channels, 
 
 // function(x as an image of one row), for an op on [batch, channels, length] or [channels, length].
 template <class Function>
-Tensor as_one_row(const char* name, const Tensor& x, const Function& function) {
+Tensor as_one_row(const char* name, const Tensor& x, double least_length, const Function& function) {
   require(x.dim() == 2 || x.dim() == 3, "{}: the input has shape {}, but must be [batch, channels, length].", name,
           x.shape());
+  require(static_cast<double>(x.size(-1)) >= least_length,
+          "{}: the input {} is too short: the kernel needs a length of {}. Pad more, or use a smaller kernel.", name,
+          x.shape(), least_length);
   Op(name, x).require_floating({x});
   return function(x.unsqueeze(-2)).squeeze(-2);
 }

@@ -142,10 +142,12 @@ Tensor flip(const Tensor& x, int dim) {
   if (x.defined() && x.dim() == 0) return flip(x.unsqueeze(0), dim).squeeze(0);
   const Op op("flip", x);
   const int d = op.dim(dim, x);
-  const Tensor out = empty_like(x);
+  Tensor out = empty_like(x);
   const std::int64_t step = strides(x)[d];  // no tensor that outlives this call has a negative one
   copy_into(out, view(x, x.shape(), with_size(strides(x), d, -step), (x.size(d) - 1) * step));
-  return differentiable(op.record(out, {x}, [d](const Tensor& grad) { return Gradients{flip(grad, d)}; }));
+  differentiable(op.record(out, {x}, [d](const Tensor& grad) { return Gradients{flip(grad, d)}; }));
+  mark_if_across_rows(out, x, d, op.name());
+  return out;
 }
 
 template <class>
@@ -161,10 +163,11 @@ Tensor pad(const Tensor& x, const Shape& before_after, PadMode mode) {
     const std::int64_t most = mode == PadMode::reflect                 ? size - 1
                               : mode == PadMode::circular || size == 0 ? size
                                                                        : INT32_MAX;
-    require(std::max(before, after) <= std::max<std::int64_t>(most, 0) && std::min(before, after) >= -size &&
-                size + before + after >= 0,
+    require(std::max(before, after) <= std::max<std::int64_t>(most, 0),
             "pad: dimension {} of {} cannot get {} and {} more in this mode. Each may be at most {}.", d, x.shape(),
             before, after, most);
+    require(std::min(before, after) >= -size && size + before + after >= 0, "pad: {} crops more than {} has.",
+            before_after, x.shape());
     const auto cropped = [&](std::int64_t length) { return out.narrow(d, std::max<std::int64_t>(-before, 0), length); };
     const bool crops = before < 0 || after < 0, wraps = mode == PadMode::circular;
     if (crops && wraps) out = cropped(size + std::min<std::int64_t>(before, 0) + std::min<std::int64_t>(after, 0));
@@ -214,7 +217,7 @@ Tensor roll(const Tensor& x, std::int64_t shift, std::optional<int> dim) {
   const std::int64_t size = x.size(d), moved = size == 0 ? 0 : (shift % size + size) % size;
   Tensor out = cat({x.narrow(d, size - moved, moved), x.narrow(d, 0, size - moved)}, d);
   impl(out).batch = impl(x).batch;
-  if (moved != 0) mark_if_across_rows(out, x, d, "roll");
+  if (shift != 0) mark_if_across_rows(out, x, d, "roll");
   return out;
 }
 

@@ -41,7 +41,7 @@ void require_alike(const char* name, const Tensor& input, const Tensor& target) 
 Tensor weight_for(const char* name, const Tensor& input, const Tensor& weight) {
   if (!weight.defined()) return weight;
   require(broadcast(Op(name, input), input.shape(), weight.shape()) == input.shape(),
-          "{}: the weight {} does not broadcast to the input {}.", name, weight.shape(), input.shape());
+          "{}: the weight or pos_weight {} does not broadcast to the input {}.", name, weight.shape(), input.shape());
   return weight.to(input.device()).to(is_floating(input.dtype()) ? input.dtype() : DType::float32);
 }
 
@@ -92,11 +92,14 @@ Tensor l1_loss(const Tensor& input, const Tensor& target, const LossOptions& opt
 
 template <class>
 Tensor binary_cross_entropy(const Tensor& input, const Tensor& target, const LossOptions& options) {
-  if (input.numel() != 0) {
-    require_all((amin(input.detach()) >= 0) & (amax(input.detach()) <= 1),
-                "binary_cross_entropy: the input has a value that is not from 0 to 1. For logits, use "
-                "binary_cross_entropy_with_logits.");
-  }
+  const auto require_probabilities = [](const Tensor& x, const char* message) {
+    if (x.numel() != 0) require_all((amin(x.detach()) >= 0) & (amax(x.detach()) <= 1), message);
+  };
+  require_probabilities(input,
+                        "binary_cross_entropy: the input has a value that is not from 0 to 1. For logits, use "
+                        "binary_cross_entropy_with_logits.");
+  require_probabilities(target,
+                        "binary_cross_entropy: the target has a value that is not from 0 to 1. Divide pixels by 255.");
   return pairwise("binary_cross_entropy", functor::LogLoss{}, input, target, options);
 }
 

@@ -81,6 +81,7 @@ Tensor relu(const Tensor& x) {
 }
 
 Tensor clamp(const Tensor& x, Scalar low, Scalar high) {
+  if (std::isnan(low.as<double>()) || std::isnan(high.as<double>())) return x * 0 + NAN;
   if (is_floating(x.dtype()) || is_floating(low.dtype()) || is_floating(high.dtype())) {
     Tensor out = unary("clamp", functor::Clamp{{}, low.as<double>(), high.as<double>()}, x);
     mark_bounded(out, x);
@@ -181,6 +182,7 @@ Tensor pow(Scalar base, const Tensor& exponent) {
 template <class>
 Tensor clamp(const Tensor& x, std::optional<Scalar> low, std::optional<Scalar> high) {
   require(low || high, "clamp: both sides are open. Give a low or a high bound.");
+  if (low && high) return clamp(x, *low, *high);
   const bool whole = !is_floating(x.dtype()) && !is_floating((low ? low : high)->dtype());
   return clamp(x, low.value_or(whole ? Scalar(INT64_MIN) : Scalar(-INFINITY)),
                high.value_or(whole ? Scalar(INT64_MAX) : Scalar(INFINITY)));

@@ -29,7 +29,9 @@ Tensor Tensor::softmax(int dim) const { return shoal::softmax(*this, dim); }
 Tensor Tensor::log_softmax(int dim) const { return shoal::log_softmax(*this, dim); }
 Tensor Tensor::cumsum(int dim) const { return shoal::cumsum(*this, dim); }
 Tensor Tensor::pow(double exponent) const { return shoal::pow(*this, exponent); }
-Tensor Tensor::clamp(Scalar low, Scalar high) const { return shoal::clamp(*this, low, high); }
+Tensor Tensor::clamp(std::optional<Scalar> low, std::optional<Scalar> high) const {
+  return shoal::clamp(*this, low, high);
+}
 Tensor Tensor::masked_fill(const Tensor& mask, Scalar value) const { return shoal::masked_fill(*this, mask, value); }
 Tensor Tensor::matmul(const Tensor& other) const { return shoal::matmul(*this, other); }
 Tensor Tensor::gather(int dim, const Tensor& index) const { return shoal::gather(*this, dim, index); }

@@ -44,7 +44,8 @@ Tensor norm(const Tensor& x, double p, const Dims& dims, bool keepdim) {
   if (p == 1) return sum(abs(x), dims, keepdim);
   if (p == 0) return sum(masked_fill(abs(sign(x)), isnan(x), 1), dims, keepdim);
   if (std::isinf(p)) return p > 0 ? amax(abs(x), dims, keepdim) : amin(abs(x), dims, keepdim);
-  return root(sum(root(abs(x), p), dims, keepdim), 1 / p);
+  const Tensor sizes = p < 0 ? masked_fill(abs(x), x == 0, 0) : abs(x);  // a 0 gets no gradient
+  return root(sum(root(sizes, p), dims, keepdim), 1 / p);
 }
 
 template <class>

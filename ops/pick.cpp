@@ -109,6 +109,15 @@ void require_addable(const Op& op, const Tensor& x, const Tensor& source) {
              x.dtype(), source.dtype());
 }
 
+// Sums of a shard's rows by class, say, are not the whole batch's. In a wrapper's forward, they are taken for sums
+// within a sample, as over the nodes of a graph.
+Tensor sums_by_index(const Op& op, const Tensor& x, const Tensor& indices, const Tensor& source, Picking how) {
+  Tensor out = added(op.name(), x, indices, source, how);
+  const bool in_forward = task_context().scope && task_context().scope->observer;
+  if (!in_forward && !depends_on_shard(x)) mark_if_across_rows(out, source, how.dim, op.name());
+  return out;
+}
+
 Tensor at_least_1d(const Tensor& x) { return x.dim() == 0 ? x.unsqueeze(0) : x; }
 
 // The rows of x where a 1-D mask is set.
@@ -191,7 +200,7 @@ Tensor scatter_add(const Tensor& x, int dim, const Tensor& index, const Tensor& 
     places = cat({places, filled(margin, -1, DType::int64, x.device())}, other);
     values = cat({values, filled(margin, 0, x.dtype(), x.device())}, other);
   }
-  return added(op.name(), x, places, values, how);
+  return sums_by_index(op, x, places, values, how);
 }
 
 template <class>
@@ -203,8 +212,9 @@ Tensor index_add(const Tensor& x, int dim, const Tensor& indices, const Tensor& 
   op.require(indices.dim() <= 1 && source.shape() == with_size(x.shape(), d, indices.numel()),
              "the source {} must have one slice of the tensor {} along dimension {} for each of the 1-D indices {}.",
              source.shape(), x.shape(), dim, indices.shape());
-  return added(op.name(), x, indices, source,
-               checked(op, x, d, indices, false, "index_add: index {} is out of range for a dimension of size {}."));
+  return sums_by_index(
+      op, x, indices, source,
+      checked(op, x, d, indices, false, "index_add: index {} is out of range for a dimension of size {}."));
 }
 
 template <class>

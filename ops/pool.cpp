@@ -63,6 +63,10 @@ Tensor averaged(const Tensor& x, const Shape& shape, const Window& window) {
   return recorded("avg_pool2d", out, x, {}, window);
 }
 
+double least_length(std::int64_t kernel, const Pool1dOptions& options) {
+  return options.ceil_mode ? 1 : static_cast<double>(kernel) - 2 * static_cast<double>(options.padding);
+}
+
 Pool2dOptions in_one_row(const Pool1dOptions& options) {
   return {{1, options.stride}, {0, options.padding}, options.ceil_mode};
 }
@@ -97,14 +101,14 @@ Tensor avg_pool2d(const Tensor& input, Size2d kernel, Pool2dOptions options) {
 
 template <class>
 Tensor max_pool1d(const Tensor& input, std::int64_t kernel, Pool1dOptions options) {
-  return as_one_row("max_pool1d", input, [&](const Tensor& x) {
+  return as_one_row("max_pool1d", input, least_length(kernel, options), [&](const Tensor& x) {
     return max_pool2d(x, {1, kernel}, in_one_row(options));
   });
 }
 
 template <class>
 Tensor avg_pool1d(const Tensor& input, std::int64_t kernel, Pool1dOptions options) {
-  return as_one_row("avg_pool1d", input, [&](const Tensor& x) {
+  return as_one_row("avg_pool1d", input, least_length(kernel, options), [&](const Tensor& x) {
     return avg_pool2d(x, {1, kernel}, in_one_row(options));
   });
 }

@@ -104,6 +104,7 @@ Tensor place_of(const char* name, Reducer reducer, const Tensor& x, int dim, boo
   op->arg_extreme(reducer, out, as_contiguous(is_floating(x.dtype()) ? x : x.to(DType::int64)),
                   extent_around(x.shape(), op.dim(dim, x)));
   follow_batch(name, NodeKind::op, {&out, 1}, {&x, 1});
+  if (plan.takes_batch(x)) mark_nonlinear(out, name);
   return out;
 }
 

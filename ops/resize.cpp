@@ -93,7 +93,8 @@ template <class>
 Tensor interpolate(const Tensor& input, InterpolateOptions options) {
   const Op op("interpolate", input);
   op.require(input.dim() == 4, "the input has shape {}, but must be [N, C, H, W].", input.shape());
-  op.require(options.size.has_value() != options.scale_factor.has_value(), "give either size or scale_factor.");
+  const bool has_size = options.size.height != 0 || options.size.width != 0;
+  op.require(has_size != options.scale_factor.has_value(), "give either size or scale_factor.");
   op.require(!options.align_corners || options.mode == Interpolation::bilinear,
              "align_corners needs .mode = Interpolation::bilinear.");
   const double factor = options.scale_factor.value_or(1);
@@ -103,13 +104,12 @@ Tensor interpolate(const Tensor& input, InterpolateOptions options) {
                factor);
     return static_cast<std::int64_t>(size);
   };
-  return resize(op, input, options.size.value_or(Size2d(scaled(2), scaled(3))),
-                [&](std::int64_t from, std::int64_t to) {
-                  const double step =
-                      options.size || from == to ? static_cast<double>(from) / static_cast<double>(to) : 1 / factor;
-                  return options.mode == Interpolation::nearest ? nearest_taps(from, to, step)
-                                                                : linear_taps(from, to, step, options.align_corners);
-                });
+  return resize(
+      op, input, has_size ? options.size : Size2d(scaled(2), scaled(3)), [&](std::int64_t from, std::int64_t to) {
+        const double step = has_size || from == to ? static_cast<double>(from) / static_cast<double>(to) : 1 / factor;
+        return options.mode == Interpolation::nearest ? nearest_taps(from, to, step)
+                                                      : linear_taps(from, to, step, options.align_corners);
+      });
 }
 SHOAL_INSTANTIATE(interpolate)
 

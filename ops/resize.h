@@ -11,7 +11,7 @@ enum class Interpolation { nearest, bilinear };
 
 // Give either the size or the factor.
 struct InterpolateOptions {
-  std::optional<Size2d> size{};
+  Size2d size = 0;
   std::optional<double> scale_factor{};
   Interpolation mode = Interpolation::nearest;
   bool align_corners = false;

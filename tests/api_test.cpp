@@ -279,18 +279,28 @@ static_assert(has<Tensor, Tensor() const>({&Tensor::abs,       &Tensor::cos,   &
                                            &Tensor::stddev}));
 static_assert(has<Tensor, Tensor(const Dims&, bool) const>({&Tensor::all, &Tensor::amax, &Tensor::amin, &Tensor::any,
                                                             &Tensor::logsumexp, &Tensor::mean, &Tensor::sum}));
-static_assert(has<Tensor, Tensor(const Dims&) const>({&Tensor::var, &Tensor::stddev}) && has<Tensor, Tensor(double) const>({&Tensor::norm, &Tensor::pow}) && has<Tensor, Tensor(double, const Dims&, bool) const>({&Tensor::norm}) && has<Tensor, Tensor(int, bool) const>({&Tensor::argmax, &Tensor::argmin}) && has<Tensor, Tensor(int) const>({&Tensor::softmax, &Tensor::log_softmax, &Tensor::cumsum}) && has<Tensor, Tensor(Scalar, Scalar) const>({&Tensor::clamp}) && has<Tensor, Tensor(In, Scalar) const>({&Tensor::masked_fill}) && has<Tensor, Tensor(In) const>({&Tensor::matmul, &Tensor::operator[]}) && has<Tensor, Tensor(int, In) const>({&Tensor::gather}) && has<Tensor, Tensor(Sizes) const>({&Tensor::view, &Tensor::repeat}) && has<Tensor, Tensor(int, Int, Int, Int) const>({&Tensor::slice}) && has<Tensor, Tensors(Int, int) const>({&Tensor::chunk, &Tensor::split}));
+static_assert(has<Tensor, Tensor(const Dims&) const>({&Tensor::var, &Tensor::stddev}));
+static_assert(has<Tensor, Tensor(double) const>({&Tensor::norm, &Tensor::pow}));
+static_assert(has<Tensor, Tensor(double, const Dims&, bool) const>({&Tensor::norm}));
+static_assert(has<Tensor, Tensor(int, bool) const>({&Tensor::argmax, &Tensor::argmin}));
+static_assert(has<Tensor, Tensor(int) const>({&Tensor::softmax, &Tensor::log_softmax, &Tensor::cumsum}));
+static_assert(has<Tensor, Tensor(std::optional<Scalar>, std::optional<Scalar>) const>({&Tensor::clamp}));
+static_assert(has<Tensor, Tensor(In, Scalar) const>({&Tensor::masked_fill}));
+static_assert(has<Tensor, Tensor(In) const>({&Tensor::matmul, &Tensor::operator[]}));
+static_assert(has<Tensor, Tensor(int, In) const>({&Tensor::gather}));
+static_assert(has<Tensor, Tensor(Sizes) const>({&Tensor::view, &Tensor::repeat}));
+static_assert(has<Tensor, Tensor(int, Int, Int, Int) const>({&Tensor::slice}));
+static_assert(has<Tensor, Tensors(Int, int) const>({&Tensor::chunk, &Tensor::split}));
 static_assert(are<Tensors(In, const Tensors&, autograd::GradOptions)>({autograd::grad}));
 static_assert(are<Tensor(Scalar, Scalar, Scalar, TensorOptions)>({arange}) &&
               are<Tensor(double, double, Int, TensorOptions)>({linspace}) && are<Tensor(Int, TensorOptions)>({eye}) &&
               are<Tensor(Int, Int, TensorOptions)>({eye}) && are<Tensor(In, Int, bool)>({multinomial}) &&
-              are<Tensor(In, Int)>({one_hot, tril, triu, diag}));
+              are<Tensor(In, Int)>({tril, triu, diag}) && are<Tensor(In, Scalar)>({one_hot, elu}));
 static_assert(are<Tensor(In)>({silu, log1p, rsqrt, floor, round, sign, isnan, isfinite}) &&
-              are<Tensor(In, double, double)>({softplus}) && are<Tensor(In, double)>({elu}) &&
-              are<Tensor(In, In)>({pow, masked_select}) && are<Tensor(Scalar, In)>({pow}) &&
-              are<Tensor(In, Scalar)>({clamp_min, clamp_max}) && are<Tensor(In, Number, Number)>({clamp}) &&
-              are<Tensor(In, In, Scalar)>({where}) && are<Tensor(In, Scalar, In)>({where}) &&
-              are<Tensor(In, Scalar, Scalar)>({where}));
+              are<Tensor(In, Scalar, Scalar)>({softplus}) && are<Tensor(In, In)>({pow, masked_select}) &&
+              are<Tensor(Scalar, In)>({pow}) && are<Tensor(In, Scalar)>({clamp_min, clamp_max}) &&
+              are<Tensor(In, Number, Number)>({clamp}) && are<Tensor(In, In, Scalar)>({where}) &&
+              are<Tensor(In, Scalar, In)>({where}) && are<Tensor(In, Scalar, Scalar)>({where}));
 static_assert(are<Tensor(In, const Dims&, bool)>({any, all, logsumexp}) && are<Tensor(In, int, bool)>({argmin}) &&
               are<Tensor(In, const Dims&, VarOptions)>({stddev}) &&
               are<Tensor(In, double, const Dims&, bool)>({norm}) && are<Tensor(In, double, int, double)>({normalize}) &&

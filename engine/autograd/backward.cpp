@@ -308,7 +308,7 @@ void add_to_input(const Node& node, std::size_t input, FunctionRef<void(const Te
 Tensor seed_for(const char* operation, const Tensor& tensor, const Tensor& grad) {
   require(tensor.requires_grad(),
           "{}: the tensor has no graph. It was computed under NoGrad, or from tensors of which none requires a "
-          "gradient.",
+          "gradient. A result of autograd::grad has a graph only with {{.create_graph = true}}.",
           operation);
   require(grad.defined() || tensor.numel() == 1,
           "{}: the tensor has shape {}, not one element. Reduce it with sum() or mean(), or pass its gradient.",

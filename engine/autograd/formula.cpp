@@ -144,7 +144,7 @@ void follow_batch(std::string_view op, NodeKind kind, std::span<const Tensor> ou
   for (const Tensor& input : inputs) {
     if (!input.defined()) continue;
     const BatchMark& own = impl(input).batch;
-    if (own.place > batch.place) batch = own;
+    if (own.place > batch.place) batch = {own.place, own.rows};
     reduced_rows = std::max(reduced_rows, impl(input).reduced_rows);
     const Formula* formula = formula_of(input);
     if (!is_of_shard(formula) || nonlinear) continue;
@@ -186,6 +186,10 @@ void mark_term(const Tensor& out, const Tensor& x, Count count) {
 
 void mark_nonlinear(const Tensor& out, const char* op) {
   if (depends_on_shard(out) && !is_nonlinear(formula_of(out))) attach(out, nonlinear_by(op, rows_behind(out)));
+}
+
+void mark_across_rows(const Tensor& out, const Tensor& x, const char* op) {
+  attach(out, nonlinear_by(op, rows_behind(x)));
 }
 
 void mark_reduced(const Tensor& out, const Tensor& x) {

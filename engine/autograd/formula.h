@@ -94,6 +94,8 @@ bool reduces_batch(const Tensor& x, bool first_dimension, bool all_dimensions);
 // `out` is a reduction of `x` over the batch.
 void mark_term(const Tensor& out, const Tensor& x, Count count);
 void mark_nonlinear(const Tensor& out, const char* op);
+// The same for an `out` that is not marked as a shard, and comes from all the rows behind `x`.
+void mark_across_rows(const Tensor& out, const Tensor& x, const char* op);
 // The same if `out` comes from all of x's elements along `dim`, and that is the batch.
 inline void mark_if_across_rows(const Tensor& out, const Tensor& x, int dim, const char* op) {
   if (dim == 0 && impl(x).batch.place == BatchMark::first) mark_nonlinear(out, op);

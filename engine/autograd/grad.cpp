@@ -97,9 +97,9 @@ Gradients Selection::run(Node& node, Gradients& grads) const {
   if (!create_graph) return node.backward(grads);
   require(
       node.is_differentiable,
-      "{}: the gradient of {} cannot be differentiated again, as create_graph asks. Write that part with other ops; "
-      "for batch_norm, take layer_norm or group_norm.",
-      operation, node.name);
+      "{}: the gradient of {} cannot be differentiated again, as create_graph asks. Write that part with other ops{}.",
+      operation, node.name,
+      std::string_view(node.name).starts_with("batch_norm") ? ", such as layer_norm or group_norm" : "");
   // What is recorded now belongs to the same wrapper as the node does.
   const auto scope = std::make_shared<Scope>();
   scope->observer = node.observer;
@@ -143,6 +143,7 @@ std::vector<Tensor> autograd::grad(const Tensor& output, const std::vector<Tenso
     set_batch(results[i], holds_rows && inputs[i].size(0) == rows_behind(output)
                               ? BatchMark{BatchMark::first, rows_behind(output)}
                               : impl(inputs[i]).batch);
+    if (is_partial(results[i])) mark_across_rows(results[i], output, "autograd::grad by a parameter (all-reduce that)");
   }
   return results;
 }

@@ -58,6 +58,7 @@ Tensor gather_rows(const std::vector<Tensor>& rows, Device device) {
 
   Tensor table = tables_of(*collectives, rows)[0];
   record_many("gather", {&table, 1}, rows, [collectives, devices](Gradients& grads, const Node& /*node*/) {
+    if (creating_graph()) return parallel::scatter(grads[0], devices);
     Gradients copies{as_contiguous(grads[0])};
     for (const Device other : std::span(devices).subspan(1))
       copies.push_back(empty(grads[0].shape(), grads[0].dtype(), other));
@@ -67,7 +68,7 @@ Tensor gather_rows(const std::vector<Tensor>& rows, Device device) {
     for (std::size_t i = 0; i < copies.size(); ++i) copies[i] = copies[i].narrow(0, static_cast<std::int64_t>(i), 1);
     return copies;
   });
-  return table.to(device);
+  return differentiable(table).to(device);
 }
 
 std::vector<Tensor> all_gather(const std::vector<Tensor>& rows) {

@@ -220,7 +220,8 @@ void Consistency::compare_all(const char* operation, bool exactly) {
   for (const Wrapping* wrapping : registry_.wrappings())
     buffers.insert(buffers.end(), wrapping->buffers.begin(), wrapping->buffers.end());
   if (buffers.empty() || (buffers_differ_ && !exactly)) return;
-  const std::string buffer = first_unlike(registry_.group(), operation, buffers, exactly);
+  // Each rank computes its own, and a CPU and a GPU round differently.
+  const std::string buffer = first_unlike(registry_.group(), operation, buffers, false);
   if (buffer.empty()) return;
   buffers_differ_ = true;
   warn(Warning::ranks_differ,

@@ -168,8 +168,8 @@ void warn_if_nonlinear(const char* operation, const Tally& tally) {
   if (tally.nonlinear.empty()) return;
   warn(Warning::nonlinear_mean,
        "{}: the loss comes, by {}, from several of one shard's rows at once, as from their mean, sum or extreme. That "
-       "is "
-       "not the whole batch's, so the result is not one device's. Apply it to the result of loss(), or gather the rows "
+       "is not the whole batch's, so the result is not one device's. Apply it to the result of loss(), or gather the "
+       "rows "
        "first.",
        operation, tally.nonlinear);
 }

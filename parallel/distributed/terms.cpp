@@ -139,6 +139,8 @@ void Terms::add(const Tensor& tensor, bool is_root) {
   tally_.nonlinear = formula->nonlinear;
   if (!formula->count) return;
   set_count(term, *formula->count);
+  if (term.count == 0 && !tensor.device().is_cuda() && tensor.numel() == 1 && std::isinf(tensor.item()))
+    tally_.nonlinear = "dividing by a count of 0 (clamp the count)";  // a share of 0 would drop the sum
   if (has_no_items(term, tensor)) term.count = 0;
   if (term.rule == Rule::undivided && formula->may_be_mean) term.divisor = term.count;
 }

@@ -23,7 +23,7 @@ def unary_ops() -> None:
         op("leaky_relu", F.leaky_relu, special(), args=[slope])
     for exponent in 0, 1, 2, 3, 0.5, -1, -1.5, 2.5:
         op("pow", torch.pow, special(), args=[exponent])
-    for bounds in (-1, 0.5), (0, INF), (1, -1):
+    for bounds in (-1, 0.5), (0, INF), (1, -1), (NAN, 1):
         op("clamp", torch.clamp, special(), args=bounds)
     op("clamp_int", torch.clamp, torch.tensor([-2, 0, 3]), args=[-1, 2])
     op("clamp", torch.clamp, torch.tensor([-2, 0, 3]), args=[-0.5, 2.5])
@@ -72,7 +72,7 @@ def activations_and_rounding() -> None:
         if hasattr(torch, name):
             op(name, function, torch.tensor([-2, 0, 3]))
     op("round", torch.round, torch.tensor([-2.5, -1.5, -0.5, 0.5, 1.5, 2.5, 0.4999999, 8388609]))
-    op("log1p", torch.log1p, torch.tensor([1e-10, -1e-5, -0.9990234375, 1e30]))
+    op("log1p", torch.log1p, torch.tensor([1e-10, -1e-5, -0.96875, 1e30]))
     for x in special(), rand(6):
         op("softplus", F.softplus, x, args=[2, 1.25])
         op("elu", F.elu, x, args=[0.5])

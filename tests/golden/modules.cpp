@@ -160,7 +160,7 @@ Runners module_runners() {
       {"MaxPool2d_ceil", layer(nn::MaxPool2d(2, {.ceil_mode = true}))},
       {"AdaptiveAvgPool2d", layer(nn::AdaptiveAvgPool2d({1, 2}))},
       {"Upsample", layer(nn::Upsample({.scale_factor = 2}))},
-      {"Upsample_bilinear", layer(nn::Upsample({.size = Size2d(3, 4), .mode = Interpolation::bilinear}))},
+      {"Upsample_bilinear", layer(nn::Upsample({.size = {3, 4}, .mode = Interpolation::bilinear}))},
       {"Softmax", layer(nn::Softmax(0))},
       {"SiLU", layer(nn::SiLU())},
       {"LeakyReLU", layer(nn::LeakyReLU())},

@@ -218,6 +218,8 @@ def weighted_losses() -> None:
     certain = torch.tensor([0.0, 0, 1, 1])
     op("binary_cross_entropy", binary, certain, certain.roll(1), None, args=[2], fixed=2)
     op("binary_cross_entropy", binary, certain + 0.5, certain, None, args=[2], fixed=2)
+    for targets in certain * 255, certain:
+        op("binary_cross_entropy", binary, torch.tensor([0.25, 0.5, 0.125, 0.75]), targets, None, args=[2], fixed=2)
     tensors = special()[:12], torch.full([12], 0.75), None, torch.tensor([3.0])
     op("binary_cross_entropy_with_logits", logistic, *tensors, args=[2], fixed=2)
     for reduction in range(4):

@@ -83,11 +83,16 @@ def degenerate_shapes() -> None:
         op("clamp_int", torch.clamp, torch.tensor([False, True]), args=bounds)
 
 
+def logsumexp(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    """In float64, since PyTorch's float32 gradient loses digits at large values."""
+    return torch.logsumexp(x.double(), dims or list(range(x.dim())), keepdim).float()
+
+
 def norms_and_tests() -> None:
     table: dict[str, Callable[..., Tensor]] = {
         "any": torch.any,
         "all": torch.all,
-        "logsumexp": lambda x, dims, keepdim: torch.logsumexp(x, dims or list(range(x.dim())), keepdim),
+        "logsumexp": logsumexp,
         "stddev": torch.std,
     }
     for name, function in table.items():
@@ -102,8 +107,10 @@ def norms_and_tests() -> None:
         return torch.linalg.vector_norm(x, p, dims or None, bool(keep))
 
     for p in 2, 3, 1, INF, -INF, 0, 0.5:
-        op("norm", norm, distinct(2, 3) + 0.125, args=[p, 1, -1])
-        op("norm", norm, torch.tensor([[0.0, 0, 0], [0, 2, -2]]), args=[p, 0, 1])
+        fixed = int(p == 0)  # whether that has a gradient depends on PyTorch's version
+        op("norm", norm, distinct(2, 3) + 0.125, args=[p, 1, -1], fixed=fixed)
+        op("norm", norm, torch.tensor([[0.0, 0, 0], [0, 2, -2]]), args=[p, 0, 1], fixed=fixed)
+    op("norm", norm, torch.tensor([[0.0, 2], [1, 2]]), args=[-1, 0, 1])
     for x, args in (rand(2, 3), [2, 0]), (rand(2, 2, 2), [2, 1, 0, 2]), (rand(0, 2), [2, 0, 0]), (rand(), [2, 0]):
         op("norm", norm, x, args=args)
     for x, settings in (rand(2, 3), []), (rand(2, 3), [1, 0, 1e-12]), (rand(3, 2), [2, -1, 2]), (torch.zeros(1, 2), []):

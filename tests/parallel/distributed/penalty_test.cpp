@@ -84,6 +84,36 @@ TEST_CASE("a gradient penalty under DistributedDataParallel, also through collec
   });
 }
 
+TEST_CASE("a penalty on a gradient by a parameter needs the sum over the ranks") {
+  on_every_group([](ProcessGroup& group) {
+    nn::Sequential plain = make_critic(), model = make_critic();
+    const Tensor x = randn({7, 1, 3, 3}, f64);
+    DistributedDataParallel ddp(model, group);
+    const auto slope = [](In scores, nn::Module& of) {
+      return autograd::grad(sum(scores * scores), {of.parameters()[0]}, {.create_graph = true})[0];
+    };
+    sum(pow(slope(plain(x), plain), 2)).backward();
+    sum(pow(group.all_sum(slope(ddp(own(group, x)), model)), 2)).backward();
+    check_gradients(model, plain);
+    if (group.size() == 1) return;
+    const Tensor scores = ddp(own(group, x));
+    CHECK_ERROR((mean(scores) + sum(pow(slope(scores, model), 2))).backward(), "by a parameter");
+  });
+}
+
+TEST_CASE("a loss that mixes a shard's rows, or divides a sum by no items, is told" * doctest::skip(launched())) {
+  nn::Linear layer(2, 3);
+  DataParallel dp(layer, test::devices(2));
+  const auto loss = [&](const Criterion& criterion) { return dp.loss(criterion, randn({4, 2}), tensor({1, 2, 0, 0})); };
+  CHECK_ERROR(loss([](In o, In y) { return mean(pow(index_add(zeros({3, 3}), 0, y, o), 2)); }), "index_add");
+  CHECK_ERROR(loss([](In o, In y) { return cross_entropy(flip(o, 0), y); }), "flip");
+  CHECK_ERROR(loss([](In o, In) { return mean(gather(o, 0, argmin(o, 0, true))); }), "argmin");
+  if (!current_device().is_cuda()) CHECK_ERROR(loss([](In o, In y) { return sum(o) / sum(y > 0); }), "count of 0");
+
+  nn::GRU gru(2, 3, {.num_layers = 2, .batch_first = true});  // as many layers as a shard has rows
+  CHECK_ERROR(DataParallel(gru, test::devices(2))(randn({4, 5, 2})), "does not have the batch");
+}
+
 TEST_CASE("every loss with its weights is exact under every strategy") {
   const Tensor weight = tensor({0.5, 0.0, 3.0}, {DType::float64, "cpu"});
   const auto logits = [](In out) { return out.reshape({out.size(0), 4, 3}).transpose(1, 2); };
@@ -91,6 +121,10 @@ TEST_CASE("every loss with its weights is exact under every strategy") {
   const std::vector<Criterion> criteria{
       [&](In out, In y) { return cross_entropy(logits(out), y, {.weight = weight, .label_smoothing = 0.1}); },
       [&](In out, In y) { return cross_entropy(logits(out), y, {.reduction = Reduction::sum, .weight = weight}); },
+      [&](In out, In y) {  // all classes of the last rows weigh 0
+        const Tensor classes = where(y.narrow(1, 3, 1) < 0, 1, y);
+        return cross_entropy(logits(out), classes, {.weight = weight, .label_smoothing = 0.1});
+      },
       [&](In out, In y) { return cross_entropy(logits(out), soft(y), {.weight = weight}); },
       [&](In out, In y) { return nll_loss(log_softmax(logits(out), 1), y, {.weight = weight + 1}); },
       [&](In out, In y) { return kl_div(log_softmax(logits(out), 1), soft(y), {Reduction::batchmean}); },
