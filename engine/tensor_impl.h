@@ -50,13 +50,14 @@ struct BatchMark {
     unknown,  // not known to come from the batch, as a weight is not
     whole,    // joined over all shards, and so the same on each
     row,      // from one of a shard's rows
-    inner,    // a shard, somewhere behind the first dimension
+    inner,    // a shard, behind the first dimension or mixed into it
     first,    // a shard, along the first dimension
   };
   Place place = unknown;
-  std::int64_t rows = 0;   // of the shard
-  bool is_second = false;  // it is known to be the second dimension. No op passes this on.
+  std::int64_t rows = 0;  // of the shard
+  int inner_dim = -1;     // which dimension that is, if it is known
   bool is_shard() const { return place >= row; }
+  int dim() const { return place == first ? 0 : place == inner ? inner_dim : -1; }
 };
 
 struct TensorImpl : Layout {

@@ -48,8 +48,8 @@ std::vector<Tensor> project(const Op& op, const MultiheadAttention& layer, const
     const auto third = [&](const Tensor& x) { return x.defined() ? x.narrow(0, i * features, features) : x; };
     parts.push_back(linear(inputs[i], third(weight), third(bias)));
   }
-  if (!batch_first || query.dim() == 2)
-    mark_if_across_rows(parts[1], inputs[1], 0, "attention along the batch (set .batch_first, or the strategy's .dim)");
+  mark_if_across_rows(parts[1], inputs[1], batch_first && query.dim() != 2 ? 1 : 0,
+                      "attention along the batch (set .batch_first, or the strategy's .dim)");
   for (Tensor& part : parts) {
     if (part.dim() == 2) part = part.unsqueeze(batch_dim);
     part =

@@ -81,9 +81,13 @@ Tensor Recurrent::run(const Tensor& x, std::vector<Tensor>& state) const {
       const Weights& w = all_weights[i];
       CellState now{first_state(h, i), first_state(memory, i)};
       const Tensor terms = linear(sequence, w.weight_ih, w.bias_ih);
-      if (!batch_first)
-        mark_if_across_rows(terms, x, 0, "a recurrence along the batch (set .batch_first, or the strategy's .dim)");
+      mark_if_across_rows(terms, x, batch_first ? 1 : 0,
+                          "a recurrence along the batch (set .batch_first, or the strategy's .dim)");
       Tensor out = recur(op, cell_, terms, w.weight_hh, w.bias_hh, now, reverse);
+      if (impl(terms).batch.dim() == 1) {
+        move_batch(out, 1);
+        for (const Tensor& last : {now.h, cell_ == Cell::lstm ? now.memory : now.h}) move_batch(last, 0);
+      }
       last_h.push_back(now.h);
       last_memory.push_back(now.memory);
       return out;
@@ -95,11 +99,7 @@ Tensor Recurrent::run(const Tensor& x, std::vector<Tensor>& state) const {
   if (cell_ == Cell::lstm) state.back() = stack(last_memory).reshape(wanted);
 
   if (!batch_first) return batched ? sequence : sequence.squeeze(1);
-  Tensor out = sequence.transpose(0, 1);
-  if (!impl(x).batch.is_shard()) return out;
-  impl(out).batch = impl(x).batch;  // the batch is back where it was
-  for (const Tensor& last : state) impl(last).batch = {BatchMark::inner, impl(x).batch.rows, true};
-  return out;
+  return sequence.transpose(0, 1);
 }
 
 }  // namespace detail

@@ -32,7 +32,7 @@ void follow_rows(BatchMark& batch, const std::vector<Tensor>& parts) {
     batch.rows = 0;
     for (const Tensor& part : parts) batch.rows += impl(part).batch.rows;
   } else if (batch.place == BatchMark::first && parts.size() > 1 && std::ranges::all_of(parts, has(batch.rows))) {
-    batch.place = BatchMark::inner;  // all rows, and then all rows again
+    batch = {BatchMark::inner, batch.rows, 0};  // all rows, and then all rows again
   }
 }
 

@@ -98,7 +98,9 @@ Tensor clamp(const Tensor& x, Scalar low, Scalar high) {
   }
   const bool flags = low.dtype() == DType::boolean && high.dtype() == DType::boolean;
   const Tensor wide = flags ? x : x.to(DType::int64);
-  return minimum(maximum(wide, constant(low, wide)), constant(high, wide));
+  Tensor out = minimum(maximum(wide, constant(low, wide)), constant(high, wide));
+  mark_bounded(out, x);
+  return out;
 }
 
 Tensor where(const Tensor& mask, const Tensor& yes, const Tensor& no) {

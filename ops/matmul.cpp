@@ -71,6 +71,13 @@ Tensor weight_gradient(const Node& node, const Tensor& grad, const Tensor& x) {
   return a.numel() != 0 && x.numel() != 0 && add_to_leaf(node, 1, add) ? Tensor() : product(a, x);
 }
 
+// The product of x's vectors with a matrix, in x's shape.
+Tensor unflattened(const Tensor& product, const Tensor& x) {
+  Tensor out = product.reshape(with_size(x.shape(), -1, product.size(1)));
+  if (const BatchMark& batch = impl(x).batch; batch.dim() >= 0 && batch.dim() + 1 < x.dim()) impl(out).batch = batch;
+  return out;
+}
+
 Shape batch_of(const Tensor& x) { return without_dim(without_dim(x.shape(), x.dim() - 1), x.dim() - 2); }
 
 Shape followed_by(Shape batch, std::int64_t rows, std::int64_t columns) {
@@ -97,7 +104,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     mark_product(out, a, b);
     return out;
   }
-  if (b.dim() == 2) return recorded_product(op, a.flatten(0, -2), b).reshape(with_size(a.shape(), -1, b.size(1)));
+  if (b.dim() == 2) return unflattened(recorded_product(op, a.flatten(0, -2), b), a);
 
   const Shape batch = broadcast(op, batch_of(a), batch_of(b));
   const auto stacked = [&](const Tensor& x) {
@@ -130,7 +137,8 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
         return Gradients{node.needs(0) ? product(g, *w) : Tensor(),
                          node.needs(1) ? weight_gradient(node, g, *x) : Tensor(), node.needs(2) ? sum(g, 0) : Tensor()};
       }));
-  return input.dim() == 2 ? out : out.reshape(with_size(input.shape(), -1, weight.size(0)));
+  if (impl(x).batch.dim() == 0 && impl(weight).batch.dim() == 0) mark_nonlinear(out, op.name());
+  return input.dim() == 2 ? out : unflattened(out, input);
 }
 
 }  // namespace shoal

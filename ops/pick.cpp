@@ -109,12 +109,12 @@ void require_addable(const Op& op, const Tensor& x, const Tensor& source) {
              x.dtype(), source.dtype());
 }
 
-// Sums of a shard's rows by class, say, are not the whole batch's. In a wrapper's forward, they are taken for sums
-// within a sample, as over the nodes of a graph.
+// Sums of a shard's rows by class, say, are not the whole batch's.
 Tensor sums_by_index(const Op& op, const Tensor& x, const Tensor& indices, const Tensor& source, Picking how) {
   Tensor out = added(op.name(), x, indices, source, how);
-  const bool in_forward = task_context().scope && task_context().scope->observer;
-  if (!in_forward && !depends_on_shard(x)) mark_if_across_rows(out, source, how.dim, op.name());
+  const bool of_rows = how.dim == impl(source).batch.dim() || impl(indices).batch.dim() == (how.each ? how.dim : 0);
+  if (of_rows && !in_wrapped_forward() && !depends_on_shard(x))
+    mark_across_rows(out, depends_on_shard(source) ? source : indices, op.name());
   return out;
 }
 
@@ -128,7 +128,7 @@ Tensor rows_where(const Op& op, const Tensor& x, const Tensor& mask) {
   std::int64_t count = 0;
   for (std::int64_t i = 0, end = mask.numel(); i < end; count += flag[i++]) place[count] = i;
   const Tensor indices = places.narrow(0, 0, count).to(x.device());
-  impl(indices).batch = impl(mask).batch;
+  follow_batch(op.name(), NodeKind::op, {&indices, 1}, {&mask, 1});
   return picked(op.name(), x, indices, with_size(x.shape(), 0, count), {0, false});
 }
 
@@ -170,7 +170,9 @@ Tensor embedding(const Tensor& indices, const Tensor& weight, std::optional<std:
                "padding_idx is {}, but the table has {} rows.", *padding_idx, weight.size(0));
     picking.skipped = *padding_idx + (*padding_idx < 0 ? weight.size(0) : 0);
   }
-  return picked(op.name(), weight, indices, with_dim(indices.shape(), indices.dim(), weight.size(1)), picking);
+  Tensor out = picked(op.name(), weight, indices, with_dim(indices.shape(), indices.dim(), weight.size(1)), picking);
+  if (const int batch = impl(indices).batch.dim(); batch > 0) move_batch(out, batch);
+  return out;
 }
 
 template <class>

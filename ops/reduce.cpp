@@ -33,7 +33,16 @@ struct Plan {
     }
   }
 
-  bool takes_batch(const Tensor& x) const { return x.dim() > 0 && reduces_batch(x, reduced[0], dropped.size() == 0); }
+  bool takes_batch(const Tensor& x) const { return x.dim() > 0 && reduces_batch(x, reduced, dropped.size() == 0); }
+  // For a result that still has the batch.
+  void keep_batch(const Tensor& out, const Tensor& x) const {
+    const int batch = impl(x).batch.dim();
+    if (batch <= 0 || reduced[batch] || out.dim() == x.dim()) return;
+    move_batch(out, batch - static_cast<int>((reduced << (Shape::max_size - batch)).count()));
+  }
+  void mark_statistic(const Tensor& out, const Tensor& x, const char* op) const {
+    takes_batch(x) ? mark_nonlinear(out, op) : keep_batch(out, x);
+  }
 
   std::bitset<Shape::max_size> reduced;
   Shape kept, dropped;     // the result's shape, with and without keepdim
@@ -74,11 +83,13 @@ Tensor run(const Op& op, Reducer reducer, const Tensor& input, const Plan& plan,
 }
 
 Tensor sum_over(const Op& op, const Tensor& x, const Plan& plan, bool keepdim, double divisor) {
-  return differentiable(op.record(run(op, Reducer::sum, x, plan, keepdim, divisor), {x},
-                                  [source = x.shape(), kept = plan.kept, divisor](const Tensor& grad) {
-                                    return Gradients{
-                                        (divisor == 1 ? grad : grad / divisor).reshape(kept).expand(source)};
-                                  }));
+  Tensor out =
+      differentiable(op.record(run(op, Reducer::sum, x, plan, keepdim, divisor), {x},
+                               [source = x.shape(), kept = plan.kept, divisor](const Tensor& grad) {
+                                 return Gradients{(divisor == 1 ? grad : grad / divisor).reshape(kept).expand(source)};
+                               }));
+  plan.keep_batch(out, x);
+  return out;
 }
 
 Tensor extreme(const char* name, Reducer reducer, const Tensor& x, const Dims& dims, bool keepdim) {
@@ -91,7 +102,7 @@ Tensor extreme(const char* name, Reducer reducer, const Tensor& x, const Dims& d
         const Tensor chosen = (*x == (*out).reshape(kept)).to(grad.dtype());
         return Gradients{grad.reshape(kept) / sum(chosen, dims, true) * chosen};
       }));
-  if (plan.takes_batch(x)) mark_nonlinear(out, name);
+  plan.mark_statistic(out, x, name);
   return out;
 }
 
@@ -104,7 +115,7 @@ Tensor place_of(const char* name, Reducer reducer, const Tensor& x, int dim, boo
   op->arg_extreme(reducer, out, as_contiguous(is_floating(x.dtype()) ? x : x.to(DType::int64)),
                   extent_around(x.shape(), op.dim(dim, x)));
   follow_batch(name, NodeKind::op, {&out, 1}, {&x, 1});
-  if (plan.takes_batch(x)) mark_nonlinear(out, name);
+  plan.mark_statistic(out, x, name);
   return out;
 }
 
@@ -121,7 +132,7 @@ Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
   if (input.defined() && input.dim() == 0) return softmax_along(name, input.unsqueeze(0), dim, log)[0];
   const Op op(name, input);
   op.require_floating({input});
-  const bool over_batch = op.dim(dim, input) == 0 && impl(input).batch.place == BatchMark::first;
+  const bool over_batch = op.dim(dim, input) == impl(input).batch.dim();
   if (op.dim(dim, input) != input.dim() - 1) {
     Tensor out = softmax_along(name, input.transpose(dim, -1), -1, log).transpose(dim, -1);
     impl(out).batch = impl(input).batch;
@@ -190,7 +201,7 @@ Tensor var(const Tensor& x, const Dims& dims, VarOptions options) {
         deviations -= masked_fill(rest, rest != rest, 0);
         return Gradients{deviations *= (grad * (2 / divisor)).reshape(kept)};
       }));
-  if (plan.takes_batch(x)) mark_nonlinear(out, "var");
+  plan.mark_statistic(out, x, "var");
   return out;
 }
 
@@ -211,7 +222,7 @@ Tensor detail::two_norm(const Tensor& x, const Dims& dims, bool keepdim) {
         const Tensor length = node.output(*out);
         return Gradients{node.input(0, *x) * (grad / masked_fill(length, length == 0, INFINITY)).reshape(kept)};
       }));
-  if (plan.takes_batch(x)) mark_nonlinear(out, "norm");
+  plan.mark_statistic(out, x, "norm");
   return out;
 }
 

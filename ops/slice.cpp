@@ -88,8 +88,9 @@ template <class>
 Tensor diagonal(const Tensor& x, std::int64_t offset, int dim1, int dim2) {
   const int rows = wrap_dim("diagonal", dim1, x.shape()), columns = wrap_dim("diagonal", dim2, x.shape());
   require(rows != columns, "diagonal: {} and {} are one dimension of {}.", dim1, dim2, x.shape());
-  const Tensor out = part_of("diagonal", x, diagonal_part(offset, rows, columns));
-  return std::min(rows, columns) == 0 && x.dim() > 2 ? move_batch(out, BatchMark::inner) : out;
+  Tensor out = part_of("diagonal", x, diagonal_part(offset, rows, columns));
+  if (std::min(rows, columns) == 0 && x.dim() > 2) move_batch(out, -1);
+  return out;
 }
 
 template <class>

@@ -126,9 +126,7 @@ Tensor Tensor::reshape(const Shape& shape) const {
         // A copy that becomes a leaf's gradient is the user's to change.
         return Gradients{(strides_as(grad, source) ? grad : grad.contiguous()).reshape(source)};
       }));
-  // Cutting the first dimension into fewer than the rows, as in {views, rows, ...}, puts the batch behind it.
-  const bool cut = dim() > 0 && sizes.size() != 0 && sizes[0] < size(0) && sizes[0] != impl(out).batch.rows;
-  if (cut) move_batch(out, BatchMark::inner);
+  reshape_batch(out, *this);
   return linear_in(out, *this, [sizes](const Tensor& x) { return x.reshape(sizes); });
 }
 
@@ -164,7 +162,8 @@ Tensor Tensor::permute(const Shape& dims) const {
           "permute: {} does not name each dimension of {} once.", dims, shape());
   const Tensor out = differentiable(record("permute", detail::view(*this, sizes, steps), {*this},
                                            [inverse](const Tensor& grad) { return Gradients{grad.permute(inverse)}; }));
-  if (dim() > 0 && inverse[0] != 0) move_batch(out, BatchMark::inner);
+  if (const int batch = impl(*this).batch.dim(); batch >= 0 && batch < dim())
+    move_batch(out, static_cast<int>(inverse[batch]));
   return linear_in(out, *this, [dims](const Tensor& x) { return x.permute(dims); });
 }
 
@@ -181,14 +180,21 @@ Tensor Tensor::squeeze(int dim) const {
   if (this->dim() == 0 && (dim == 0 || dim == -1)) return *this;
   const int d = wrap_dim("squeeze", dim, shape());
   if (size(d) != 1) return *this;
-  return move_batch(reshape(without_dim(shape(), d)), d == 0 ? BatchMark::row : BatchMark::first);
+  Tensor out = reshape(without_dim(shape(), d));
+  const int batch = impl(*this).batch.dim();
+  if (batch >= 0 && batch != d) move_batch(out, batch > d ? batch - 1 : batch);
+  if (batch == d && impl(out).batch.is_shard())
+    impl(out).batch = {d == 0 ? BatchMark::row : BatchMark::inner, impl(out).batch.rows};
+  return out;
 }
 
 Tensor Tensor::unsqueeze(int dim) const {
   const int rank = this->dim() + 1;
   require(dim >= -rank && dim < rank, "unsqueeze: a tensor of shape {} cannot get a dimension {}.", shape(), dim);
   const int d = dim < 0 ? dim + rank : dim;
-  return move_batch(reshape(with_dim(shape(), d, 1)), d == 0 ? BatchMark::inner : BatchMark::first);
+  Tensor out = reshape(with_dim(shape(), d, 1));
+  if (const int batch = impl(*this).batch.dim(); batch >= 0) move_batch(out, batch >= d ? batch + 1 : batch);
+  return out;
 }
 
 Tensor Tensor::expand(const Shape& shape) const {
@@ -209,7 +215,8 @@ Tensor Tensor::expand(const Shape& shape) const {
       "expand", detail::view(*this, sizes, steps), {*this}, [source = this->shape(), spread](const Tensor& grad) {
         return Gradients{(spread.list.size() == 0 ? grad : grad.sum(spread, true)).reshape(source)};
       }));
-  if (added > 0) move_batch(out, BatchMark::inner);
+  // What was taken for rows may be a mask or positions, as long as the batch by chance.
+  if (const int batch = impl(*this).batch.dim(); added > 0) move_batch(out, batch > 0 ? batch + added : -1);
   return linear_in(out, *this, [sizes](const Tensor& x) { return x.expand(sizes); });
 }
 

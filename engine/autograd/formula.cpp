@@ -50,6 +50,13 @@ bool mixes_shard_and_weights(const Formula& formula) {
   return formula.of_shard && std::ranges::any_of(formula.operands, of_weights);
 }
 
+// Whether two losses of one shard get the same share.
+bool same_count(const Formula& a, const Formula& b) {
+  if (!a.counts_vary && !b.counts_vary) return !is_nonlinear(&a);
+  const auto count = [](const Formula& loss) { return loss.count && loss.counts_vary ? loss.count->tensor : Tensor(); };
+  return count(a).defined() && count(b).defined() && count(a).item() == count(b).item();
+}
+
 // 1 / rows, or 1 over as many of the elements as have the rows among their dimensions, or half of that.
 bool may_divide_by_rows(const Formula& sum, const Factor& factor) {
   if (!factor.number) return factor.tensor.defined() && !factor.tensor.requires_grad();
@@ -96,8 +103,8 @@ std::int64_t rows_behind(const Tensor& tensor) {
 
 Tensor as_shard(const Tensor& tensor, int dim) {
   Tensor shard = Access::make<const TensorImpl&>(impl(tensor));
-  const bool is_first = wrap_dim("shard", dim, tensor.shape()) == 0;
-  impl(shard).batch = {is_first ? BatchMark::first : BatchMark::inner, tensor.size(dim)};
+  const int own_dim = wrap_dim("shard", dim, tensor.shape());
+  impl(shard).batch = {own_dim == 0 ? BatchMark::first : BatchMark::inner, tensor.size(dim), own_dim};
   if (!is_of_shard(formula_of(shard))) impl(shard).formula = nullptr;
   return shard;
 }
@@ -121,8 +128,13 @@ void mark_gradients(std::span<Node* const> order, const Tensor& loss) {
   if (!is_of_shard(formula) && std::ranges::count(order, NodeKind::collective, &Node::kind) == 0) return;
   for (Node* node : order) {
     const Leaf* leaf = node->as_leaf();
-    if (leaf != nullptr && leaf->holds_rows && leaf->grad.defined())
-      mark_gradient(leaf->grad, is_of_shard(formula) ? *formula : joined);
+    if (leaf == nullptr || !leaf->holds_rows || !leaf->grad.defined()) continue;
+    const Formula &own = is_of_shard(formula) ? *formula : joined, *earlier = impl(leaf->grad).formula.get();
+    if (earlier != nullptr && !same_count(*earlier, own)) {
+      attach(leaf->grad, nonlinear_by("a backward() in two steps, of several losses,", own.rows));
+    } else {
+      mark_gradient(leaf->grad, own);
+    }
   }
 }
 
@@ -141,13 +153,20 @@ void follow_batch(std::string_view op, NodeKind kind, std::span<const Tensor> ou
   BatchMark batch;
   std::shared_ptr<const Formula> nonlinear;
   std::int64_t reduced_rows = 0;
+  const Tensor* leading = nullptr;  // the input that `batch` is from
   for (const Tensor& input : inputs) {
     if (!input.defined()) continue;
     const BatchMark& own = impl(input).batch;
-    if (own.place > batch.place) batch = {own.place, own.rows};
+    const bool pairs_rows = own.dim() >= 0 && batch.dim() >= 0 && own.dim() != batch.dim() && own.rows > 1 &&
+                            input.shape() == leading->shape() && input.shape() == outputs[0].shape();
+    if (pairs_rows && !nonlinear) nonlinear = nonlinear_by(op, own.rows);  // as in z.unsqueeze(0) - z.unsqueeze(1)
+    if (own.place > batch.place || (own.place == batch.place && own.dim() > batch.dim())) {
+      batch = own;
+      leading = &input;
+    }
     reduced_rows = std::max(reduced_rows, impl(input).reduced_rows);
     const Formula* formula = formula_of(input);
-    if (!is_of_shard(formula) || nonlinear) continue;
+    if (!is_of_shard(formula) || (nonlinear && !is_nonlinear(formula))) continue;  // an earlier cause is named
     nonlinear = is_nonlinear(formula) ? impl(input).formula : nonlinear_by(op, formula->rows);
   }
   const auto is_statistic = [&](const Tensor& input) { return may_be_of_shard(input, batch.rows); };
@@ -157,16 +176,17 @@ void follow_batch(std::string_view op, NodeKind kind, std::span<const Tensor> ou
   if (LossScope* scope = joined ? innermost<LossScope>() : nullptr) scope->joined = true;
   for (const Tensor& output : outputs) {
     impl(output).batch = joined ? BatchMark{BatchMark::whole} : batch;
+    if (leading != nullptr && output.dim() != leading->dim()) impl(output).batch.inner_dim = -1;
     if (reduced_rows != 0 && !joined && !nonlinear && !batch.is_shard()) impl(output).reduced_rows = reduced_rows;
     attach(output, joined ? nullptr : nonlinear);
   }
 }
 
-bool reduces_batch(const Tensor& x, bool first_dimension, bool all_dimensions) {
+bool reduces_batch(const Tensor& x, std::bitset<Shape::max_size> dims, bool all_dimensions) {
   if (task_context().in_backward) return false;
   if (const Formula* formula = formula_of(x); formula != nullptr && !is_nonlinear(formula)) return false;
-  const BatchMark::Place place = impl(x).batch.place;
-  return place == BatchMark::first ? first_dimension : place != BatchMark::row && all_dimensions;
+  const BatchMark& batch = impl(x).batch;
+  return batch.dim() >= 0 ? dims[batch.dim()] : batch.place != BatchMark::row && all_dimensions;
 }
 
 void mark_term(const Tensor& out, const Tensor& x, Count count) {
@@ -177,6 +197,7 @@ void mark_term(const Tensor& out, const Tensor& x, Count count) {
   if (count.kind == Count::Kind::library_sum && impl(out).batch.place == BatchMark::whole)
     count.kind = Count::Kind::sum;
   if (formula->is_sum && is_partial(x)) impl(out).storage->is_partial = true;
+  formula->is_joined = formula->is_sum && impl(x).batch.place == BatchMark::whole && !x.requires_grad();
   formula->rows = rows_behind(impl(out).batch.is_shard() ? out : x);
   formula->counts_vary = count.tensor.defined();
   count.elements = static_cast<double>(x.numel());
@@ -199,11 +220,11 @@ void mark_reduced(const Tensor& out, const Tensor& x) {
 }
 
 void mark_product(const Tensor& out, const Tensor& a, const Tensor& b) {
-  const auto lies = [](const Tensor& x, BatchMark::Place place, int dim) {
-    return impl(x).batch.place == place && x.size(dim) == impl(x).batch.rows;
-  };
-  if (lies(a, BatchMark::inner, 1) && lies(b, BatchMark::first, 0)) mark_nonlinear(out, "matmul");
-  if (lies(a, BatchMark::first, 0) && lies(b, BatchMark::inner, 1)) mark_nonlinear(out, "matmul");
+  const BatchMark &left = impl(a).batch, &right = impl(b).batch;
+  if (left.dim() == 0 && right.dim() == 1) return mark_nonlinear(out, "matmul");
+  const bool by_left = left.dim() == 1, by_right = right.dim() == 0;
+  const bool one_sided = (by_left && !right.is_shard()) || (by_right && !left.is_shard());
+  if ((by_left && by_right) || (one_sided && !in_wrapped_forward())) mark_term(out, by_left ? a : b, {});
 }
 
 void mark_detached(const Tensor& out, const Tensor& x) {
@@ -226,7 +247,7 @@ void mark_written(const char* op, const Tensor& target, const Tensor& source, bo
 
 void mark_added(const Tensor& out, double number) {
   const Formula* formula = formula_of(out);
-  if (formula != nullptr && formula->is_sum && !out.requires_grad() && number > 0 && number <= 1)
+  if (formula != nullptr && formula->is_sum && !out.requires_grad() && std::abs(number) <= 1)
     amend(out, *formula, [&](Formula& sum) { sum.added += number; });
 }
 
@@ -303,19 +324,25 @@ void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::opt
   const bool of_means = above != nullptr && above->count && !above->count->tensor.defined() && below != nullptr &&
                         below->count && below->count->kind < Count::Kind::sum && b.numel() == 1;
   if (!of_rows && !of_means && (above == nullptr || !above->is_sum)) return;
-  if (above != nullptr && above->count && above->count->tensor.defined() && !number) return;
+  // After a shard's own count, a further divisor is a factor.
+  if (above != nullptr && above->count && above->count->tensor.defined() && (!number || above->count->of_shard)) return;
 
   const auto formula = std::make_shared<Formula>();
   formula->of_shard = depends_on_shard(a) || depends_on_shard(b);
-  if (b.numel() != 1 || (above != nullptr && mixes_shard_and_weights(*above))) {
+  const bool by_mean = of_means && below->of_shard && above->count->kind >= Count::Kind::sum &&
+                       above->count->scale == 1 && below->count->scale == 1;
+  if (b.numel() != 1 || by_mean || (above != nullptr && mixes_shard_and_weights(*above))) {
     if (formula->of_shard) attach(out, nonlinear_by("divide", rows_behind(a)));
     return;
   }
   formula->rows = rows_behind(a);
-  Count count = above != nullptr && above->count ? *above->count : Count{};
-  // A tensor that comes from no reduction, such as a buffer, is a constant like any number.
-  const bool is_constant =
-      below == nullptr && !depends_on_shard(b) && impl(b).reduced_rows == 0 && count.kind >= Count::Kind::sum;
+  Count count = above != nullptr && above->count ? *above->count : Count{.elements = NAN};
+  // A tensor that comes from no reduction, such as a buffer, is a constant like any number. So is any that a criterion
+  // did not compute from its shard, such as the count of the whole batch.
+  const LossScope* criterion = innermost<LossScope>();
+  const bool from_outside = criterion != nullptr && !criterion->counting && is_of_shard(above);
+  const bool is_constant = (from_outside || (below == nullptr && impl(b).reduced_rows == 0)) && !depends_on_shard(b) &&
+                           count.kind >= Count::Kind::sum;
   count.kind = (number || is_constant) && count.kind != Count::Kind::items ? Count::Kind::doubtful : Count::Kind::items;
   count.number *= number.value_or(1);
   const auto rows = static_cast<double>(formula->rows);

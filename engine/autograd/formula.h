@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bitset>
 #include <functional>
 #include <string>
 #include <vector>
@@ -90,7 +91,7 @@ void mark_joined(const Tensor& total, const Formula* own);
 // The rest is for ops, after record(). That has taken the op for a non-linear one that leaves the batch in place.
 
 // Whether a reduction of `x` over these dimensions is one over the batch.
-bool reduces_batch(const Tensor& x, bool first_dimension, bool all_dimensions);
+bool reduces_batch(const Tensor& x, std::bitset<Shape::max_size> dims, bool all_dimensions);
 // `out` is a reduction of `x` over the batch.
 void mark_term(const Tensor& out, const Tensor& x, Count count);
 void mark_nonlinear(const Tensor& out, const char* op);
@@ -98,7 +99,7 @@ void mark_nonlinear(const Tensor& out, const char* op);
 void mark_across_rows(const Tensor& out, const Tensor& x, const char* op);
 // The same if `out` comes from all of x's elements along `dim`, and that is the batch.
 inline void mark_if_across_rows(const Tensor& out, const Tensor& x, int dim, const char* op) {
-  if (dim == 0 && impl(x).batch.place == BatchMark::first) mark_nonlinear(out, op);
+  if (dim == impl(x).batch.dim()) mark_nonlinear(out, op);
 }
 // `out` comes from all of x's rows, which may or may not be a shard's.
 void mark_reduced(const Tensor& out, const Tensor& x);
@@ -113,11 +114,12 @@ void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::opt
 void mark_bounded(const Tensor& out, const Tensor& x);
 // mark_changed(target), for an op in place that has read `source`.
 void mark_written(const char* op, const Tensor& target, const Tensor& source, bool adds = false);
-// The batch is no longer the first dimension of `out`.
-inline Tensor move_batch(Tensor out, BatchMark::Place place) {
-  if (impl(out).batch.place == BatchMark::first) impl(out).batch.place = place;
-  return out;
-}
+// The batch of `out`, if it has one, now lies in this dimension; -1 if that is not known.
+void move_batch(const Tensor& out, int dim);
+// The same, where `out` is x in another shape.
+void reshape_batch(const Tensor& out, const Tensor& x);
+// Inside a wrapper's forward, rows may be the parts of a sample, such as the nodes of a graph.
+inline bool in_wrapped_forward() { return task_context().scope && task_context().scope->observer; }
 
 struct Factor {
   Tensor tensor{};

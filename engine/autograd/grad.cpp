@@ -143,7 +143,9 @@ std::vector<Tensor> autograd::grad(const Tensor& output, const std::vector<Tenso
     set_batch(results[i], holds_rows && inputs[i].size(0) == rows_behind(output)
                               ? BatchMark{BatchMark::first, rows_behind(output)}
                               : impl(inputs[i]).batch);
-    if (is_partial(results[i])) mark_across_rows(results[i], output, "autograd::grad by a parameter (all-reduce that)");
+    const bool is_of_weights = inputs[i].dim() == 0 && !depends_on_shard(inputs[i]) && depends_on_shard(output);
+    if (is_partial(results[i]) || is_of_weights)
+      mark_across_rows(results[i], output, "autograd::grad by a parameter (all-reduce that)");
   }
   return results;
 }

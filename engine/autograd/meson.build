@@ -1,1 +1,3 @@
-sources += files('backward.cpp', 'checkpoint.cpp', 'formula.cpp', 'gradcheck.cpp', 'gradient_use.cpp', 'grad.cpp', 'graph.cpp')
+sources += files(
+  'backward.cpp', 'batch.cpp', 'checkpoint.cpp', 'formula.cpp', 'grad.cpp', 'gradcheck.cpp', 'gradient_use.cpp', 'graph.cpp',
+)

@@ -61,8 +61,8 @@ void mark_rows(const std::vector<TensorArgument>& results, std::int64_t rows, in
     Tensor& result = *each.tensor;
     if (!result.defined() || dim != 0 || result.dim() == 0 || result.size(0) != rows || formula_of(result) != nullptr)
       continue;
-    const BatchMark::Place place = impl(result).batch.place;
-    if (place != BatchMark::first && place != BatchMark::whole) result = as_shard(result, 0);
+    const BatchMark& batch = impl(result).batch;
+    if (batch.dim() < 0 && batch.place != BatchMark::whole) result = as_shard(result, 0);
   }
 }
 
@@ -116,12 +116,27 @@ struct LossJoin::State {
         count += holds ? shard.terms[k].count - shard.terms[k].excess : 0;
       }
       const Tally::Term& term = plan.terms[k];
-      if (term.rule != Tally::Rule::by_count || term.on_gpu || !term.of_shard) continue;
+      if (!holds || term.on_gpu) continue;
+      warn_if_shared(shards[0].terms[k], k);
+      if (term.rule == Tally::Rule::divided && term.of_shard) holds = (term.count == 0) == (count == 0);
+      if ((term.rule != Tally::Rule::by_count && term.rule != Tally::Rule::if_unequal) || !term.of_shard) continue;
       const double expected = term.count - term.excess;
       if (factors[k] == 0 && expected != 0) factors[k] = count / expected;
       holds = holds && std::abs(count - factors[k] * expected) <= 1e-5 * std::abs(count);
     }
     if (!holds) warn_of_unknown_counts();
+  }
+
+  // The plan could not tell whether a tensor that divides comes from the targets.
+  void warn_if_shared(const Tally::Term& term, std::size_t k) const {
+    const auto has_it = [&](const Tally& plan) { return k < plan.terms.size() && plan.terms[k].count == term.count; };
+    if (term.rule != Tally::Rule::divided || !term.count_is_tensor || term.divisor != 0 ||
+        !std::ranges::all_of(planned, has_it))
+      return;
+    warn(Warning::unknown_count,
+         "{}: the loss divides a sum by {} in every micro-batch, so the result is not one device's. Divide by the "
+         "micro-batch's own count, or take mean(): they are weighted already.",
+         operation, term.count);
   }
 
   void warn_of_unknown_counts() const {
@@ -254,7 +269,9 @@ void LossJoin::make_placeholders(const std::vector<TensorArgument>& outputs, con
       continue;
     }
     int along = dim >= -output.dim() && dim < output.dim() && output.size(dim) == own_rows ? dim : 0;
-    if (impl(output).batch.place == BatchMark::inner && output.dim() > 0 && output.size(along) != own_rows) {
+    if (const int known = impl(output).batch.dim(); known >= 0) {
+      along = known;
+    } else if (impl(output).batch.place == BatchMark::inner && output.dim() > 0 && output.size(along) != own_rows) {
       const auto* found = std::ranges::find(shape, own_rows);
       along = found == shape.end() ? 0 : static_cast<int>(found - shape.begin());
     }
@@ -263,7 +280,7 @@ void LossJoin::make_placeholders(const std::vector<TensorArgument>& outputs, con
       shape.set(along, output.size(along) / own_rows * rows);
     const BatchMark mark = impl(output).batch;
     output = filled({}, 0, output.dtype(), output.device()).expand(shape);
-    if (mark.is_shard()) set_batch(output, {mark.place, rows});
+    if (mark.is_shard()) set_batch(output, {mark.place, rows, mark.inner_dim});
   }
   for (const TensorArgument& each : targets) {
     if (!each.tensor->defined()) continue;

@@ -35,7 +35,9 @@ std::int64_t rows_of(const Tally& tally) {
 }
 
 bool same_terms(const Tally& a, const Tally& b) {
-  return std::ranges::equal(a.terms, b.terms, {}, &Term::rule, &Term::rule);
+  // Both are means. One shard may only know better than another where its batch is.
+  const auto kind = [](const Term& term) { return term.rule == Rule::if_unequal ? Rule::by_count : term.rule; };
+  return std::ranges::equal(a.terms, b.terms, {}, kind, kind);
 }
 
 // One term over all the shards that have it.
@@ -50,7 +52,9 @@ constexpr const char* how_to_add_up =
     "If its sums are meant to add up, give the wrapper {.reduction = Reduction::sum}.";
 
 // Warns of a term whose numbers cannot be those of a mean over each shard's own items.
-void warn_of_count(const char* operation, const Term& lead, const Total& total, std::size_t shards) {
+void warn_of_count(const char* operation, const std::vector<const Tally*>& all, std::size_t k, const Total& total) {
+  const Term& lead = all[0]->terms[k];
+  const std::size_t shards = all.size();
   const auto rows = static_cast<double>(lead.rows);
   if (lead.rule == Rule::undivided && (lead.of_shard ? total.same_counts && !(total.all_divided && total.same_rows)
                                                      : total.same_counts && !total.same_rows)) {
@@ -61,12 +65,21 @@ void warn_of_count(const char* operation, const Term& lead, const Total& total, 
   }
 
   const bool is_whole_batch = lead.divisor == total.rows && total.rows != rows;
-  if (lead.rule == Rule::divided && lead.of_shard && total.same_counts && !total.on_gpu &&
+  if (lead.rule == Rule::divided && lead.of_shard && total.same_counts && lead.count != 0 && !total.on_gpu &&
       (lead.divisor == 0 || !total.same_rows || is_whole_batch)) {
     warn(Warning::unknown_count,
          "{}: the loss divides a sum by {} on every shard, of which one has {} of the {} rows. That is no count of a "
          "shard's items, so the result is not one device's. Divide by the shard's own count, or take mean().",
          operation, lead.count, lead.rows, total.rows);
+  }
+  const bool by_rows = std::ranges::all_of(all, [&](const Tally* shard) {
+    return shard->terms[k].count == static_cast<double>(rows_of(*shard)) || rows_of(*shard) == 0;
+  });
+  if (lead.rule == Rule::divided && !lead.of_shard && by_rows && lead.rows != rows_of(*all[0]) && lead.count > 2) {
+    warn(Warning::unknown_count,
+         "{}: the loss divides a sum of the weights alone by a shard's {} rows, so the result is not one device's. "
+         "Divide it by the size of the whole batch.",
+         operation, lead.count);
   }
   if (lead.is_joined && lead.of_shard && std::abs(lead.scale) != static_cast<double>(shards)) {
     warn(Warning::unknown_count,
@@ -98,7 +111,7 @@ Total total_of(const char* operation, const std::vector<const Tally*>& shards, s
     total.same_scales = total.same_scales && term.scale == lead.scale;
     total.all_divided = total.all_divided && term.divisor != 0;
   }
-  warn_of_count(operation, lead, total, shards.size());
+  warn_of_count(operation, shards, k, total);
   if (lead.rule == Rule::if_unequal || lead.rule == Rule::divided || lead.rule == Rule::undivided)
     total.rule = total.same_counts || !std::isfinite(total.count) ? Rule::by_rows : Rule::by_count;
   return total;

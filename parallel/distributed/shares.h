@@ -41,7 +41,7 @@ struct Tally {
   };
   struct Term : Facts {
     Tensor gpu_count{}, gpu_excess{};
-    bool count_is_of_shard = false;
+    bool count_is_tensor = false, count_is_of_shard = false;
   };
   std::vector<Term> terms;
   std::string nonlinear;  // the op that keeps it from being joined

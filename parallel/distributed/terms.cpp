@@ -35,6 +35,7 @@ void set_count(Tally::Term& term, const Count& count) {
   term.scale = count.scale;
   term.divisor = count.divisor;
   term.is_joined = count.is_joined;
+  term.count_is_tensor = count.tensor.defined();
   term.count_is_of_shard = count.of_shard;
   term.excess = term.added = count.added * count.number;
   if (!count.tensor.defined() || count.number == 0) return;
@@ -57,9 +58,11 @@ void set_count(Tally::Term& term, const Count& count) {
 }
 
 // In max(count, 1), a 1 may stand for no items. Then nothing has been summed.
-bool has_no_items(const Tally::Term& term, const Tensor& value) {
+bool has_no_items(const Tally::Term& term, const Count& count, const Tensor& value) {
   if (term.count != 1 || term.on_gpu || (term.rule != Rule::divided && term.rule != Rule::if_unequal)) return false;
-  return term.rows == 0 || (term.rows != 1 && value.numel() == 1 && !value.device().is_cuda() && value.item() == 0);
+  if (term.rows == 0 || count.elements <= 1) return term.rows == 0 || count.elements == 0;
+  if (const LossScope* scope = innermost<LossScope>(); scope != nullptr && scope->counting) return false;  // no values
+  return term.rows != 1 && value.numel() == 1 && !value.device().is_cuda() && value.item() == 0;
 }
 
 const Formula* with_operands(const Tensor& tensor) {
@@ -141,7 +144,7 @@ void Terms::add(const Tensor& tensor, bool is_root) {
   set_count(term, *formula->count);
   if (term.count == 0 && !tensor.device().is_cuda() && tensor.numel() == 1 && std::isinf(tensor.item()))
     tally_.nonlinear = "dividing by a count of 0 (clamp the count)";  // a share of 0 would drop the sum
-  if (has_no_items(term, tensor)) term.count = 0;
+  if (has_no_items(term, *formula->count, tensor)) term.count = 0;
   if (term.rule == Rule::undivided && formula->may_be_mean) term.divisor = term.count;
 }
 

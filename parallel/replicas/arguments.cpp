@@ -81,7 +81,8 @@ void warn_unless_rows(const Tensor& part, std::int64_t rows, int dim) {
   const bool in_place =
       place == BatchMark::row || (place == BatchMark::first && wrap_dim("gather", dim, part.shape()) == 0);
   const bool elsewhere = !in_place && part.size(dim) != rows && (place != BatchMark::unknown || part.requires_grad());
-  if (!elsewhere && !(impl(part).batch.is_second && wrap_dim("gather", dim, part.shape()) != 1)) return;
+  const int known = impl(part).batch.dim();  // the sizes may agree by chance
+  if (!elsewhere && (rows <= 1 || known <= 0 || known == wrap_dim("gather", dim, part.shape()))) return;
   warn(Warning::replica_state,
        "gather: the output {} of forward does not have the batch along dimension {}, so joining the shards' there is "
        "not one device's result. Return it with the batch in that place, or use it in the criterion of loss().",

@@ -79,6 +79,28 @@ TEST_CASE("everyday losses are exact or warn, inside loss() and outside it") {
            rows.push_back(out[i].unsqueeze(1).narrow(0, 0, y[i].item() < 0 ? 1 : 3));
          return mean(rows.empty() ? out : cat(rows));
        }},
+      {"an integer count that is clamped",
+       [](In out, In y) { return sum(errors_of(out)) / clamp_min(sum(y >= 0), 1); }},
+      {"a count less one", [](In out, In y) { return sum(errors_of(out) * mask_of(y)) / (sum(mask_of(y)) - 1); }},
+      {"a mean over a batch that is second", [](In out, In /*y*/) { return sum(mean(exp(out).transpose(0, 1), 1)); }},
+      {"a dot product over the rows", [](In out, In y) { return matmul(errors_of(out), mask_of(y)) / y.size(0); }},
+      {"a ratio for each class, with the classes first",
+       [](In out, In /*y*/) {
+         const Tensor p = sigmoid(out).transpose(0, 1);
+         return mean(sum(p * p, 1) / sum(p, 1));
+       },
+       "nonlinear_mean"},
+      {"pairs by broadcasting", [](In out, In /*y*/) { return mean(exp(out.unsqueeze(0) - out.unsqueeze(1))); },
+       "nonlinear_mean"},
+      {"pairs by linear", [](In out, In /*y*/) { return mean(exp(linear(out, out))); }, "nonlinear_mean"},
+      {"pairs of two views",
+       [](In out, In /*y*/) {
+         const Tensor both = cat({out, exp(out)});
+         return mean(exp(matmul(both, both.transpose(0, 1))));
+       },
+       "nonlinear_mean"},
+      {"elements picked by their mean", [](In out, In /*y*/) { return mean(out[out > mean(out)]); }, "nonlinear_mean"},
+      {"a sum over a mean", [](In out, In /*y*/) { return sum(out) / mean(exp(out.detach())); }, "nonlinear_mean"},
       {"a sum with a round coefficient", [](In out, In /*y*/) { return mean(out) + sum(abs(out)) * (1 / 1500.0); },
        "unknown_count"},
       {"a detached mean", [](In out, In /*y*/) { return mean(pow(out - mean(out, 0).detach(), 2)); }, "nonlinear_mean"},
@@ -229,4 +251,25 @@ TEST_CASE("an output of DataParallel that does not have the batch in place warns
   } model;
   for (const int way : {0, 1, 2})
     CHECK_ERROR(DataParallel(model, test::devices(2))(ones({6, 2}), way), "replica_state");
+}
+
+TEST_CASE("a divisor that is not the shard's own count warns" * doctest::skip(launched())) {
+  nn::Linear model = Job::make_model();
+  const Tensor x = randn({12, 3}, f64), all = sum(ones({23}, f64));
+  const auto by_all = [&](In out, In /*y*/) { return sum(out * out) / all.to(out.device()); };
+  CHECK_ERROR(DataParallel(model, {current_device()}).forward_backward(by_all, x, x, 2), "divides a sum by 23");
+  DataParallel dp(model, test::devices(2));
+  CHECK_ERROR(dp.loss(by_all, x, x), "divides a sum by 23");
+  const auto penalized = [](In out, In weight) { return mean(out) + sum(weight * weight) / out.size(0); };
+  CHECK_ERROR(dp.loss(penalized, x, parallel::whole(model.weight)), "weights alone");
+}
+
+TEST_CASE("a pass in two steps warns if its losses have different counts") {
+  on_threads(3, [&](ProcessGroup& group) {
+    Job job(group);
+    const Tensor z = job.ddp(job.own(job.x)), cut = z.detach().requires_grad_();
+    cross_entropy(cut, job.own(job.ragged)).backward();
+    mean(cut * cut).backward();
+    CHECK_ERROR(z.backward(cut.grad()), "several losses");
+  });
 }
