@@ -93,7 +93,7 @@ Tensor compare(const char* name, const functor::Comparison& f, const Tensor& a, 
 Tensor multiply(const Tensor& a, const Tensor& b, std::optional<double> number = {}) {
   const Op op("multiply", a, b);
   const Operands in(op, a, b);
-  const Tensor out = differentiable(
+  Tensor out = differentiable(
       op.record(in.apply(op, functor::Multiply{}), {in.a, in.b},
                 [a = saved_for(in.b, in.a), b = saved_for(in.a, in.b)](const Tensor& grad, const Node& node) {
                   return Gradients{node.needs(0) ? grad * node.input(1, *b) : Tensor(),

@@ -28,6 +28,14 @@ Tensor drawn(const char* name, const Shape& shape, const TensorOptions& options,
   return finish(out, options);
 }
 
+// Floating values for any dtype, and float32 if none is asked for.
+Tensor ramp(const char* name, std::int64_t count, double start, double step, const TensorOptions& options) {
+  const DType dtype = options.dtype.value_or(DType::float32);
+  Tensor out = empty({count}, is_floating(dtype) ? dtype : DType::float64, device_of(options));
+  Op(name, out)->ramp(out, start, step);
+  return out;
+}
+
 Generator take_for(const Tensor& out) { return generator().take(out.numel() + 2); }
 
 void require_rows_of_choices(const Op& op, const Tensor& probabilities, std::int64_t count) {
@@ -141,20 +149,18 @@ Tensor arange(Scalar start, Scalar end, Scalar step, TensorOptions options) {
                            : (end.as<double>() - start.as<double>()) / step.as<double>();
   require(steps >= 0 && steps < 0x1p62 && std::isfinite(step.as<double>()),
           "arange: steps of {} do not lead from {} to {}.", step.as<double>(), start.as<double>(), end.as<double>());
-  Tensor values =
-      arange(static_cast<std::int64_t>(std::ceil(steps)), {whole ? DType::int64 : DType::float64, options.device});
-  (values *= step) += start;
-  if (!options.dtype && !whole) options.dtype = DType::float32;
-  return finish(values, options);
+  const auto count = static_cast<std::int64_t>(std::ceil(steps));
+  if (!whole) return finish(ramp("arange", count, start.as<double>(), step.as<double>(), options), options);
+  Tensor values = arange(count, {DType::int64, options.device});
+  return finish((values *= step) += start, options);
 }
 
 template <class>
 Tensor linspace(double start, double end, std::int64_t steps, TensorOptions options) {
   require(steps >= 0, "linspace: the number of steps is {}, but must not be negative.", steps);
-  Tensor values = arange(steps, {DType::float64, options.device});
-  (values *= steps > 1 ? (end - start) / static_cast<double>(steps - 1) : 0.0) += start;
+  const double step = steps > 1 ? (end - start) / static_cast<double>(steps - 1) : 0.0;
+  const Tensor values = ramp("linspace", steps, start, step, options);
   if (steps > 1) values[-1].fill_(end);
-  if (!options.dtype) options.dtype = DType::float32;
   return finish(values, options);
 }
 

@@ -215,8 +215,12 @@ Tensor roll(const Tensor& x, std::int64_t shift, std::optional<int> dim) {
   if (!dim) return roll(x.flatten(), shift, 0).reshape(x.shape());
   const int d = wrap_dim("roll", *dim, x.shape());
   const std::int64_t size = x.size(d), moved = size == 0 ? 0 : (shift % size + size) % size;
-  Tensor out = cat({x.narrow(d, size - moved, moved), x.narrow(d, 0, size - moved)}, d);
-  impl(out).batch = impl(x).batch;
+  const Op op("roll", x);
+  const Tensor source = constant_of(x);
+  Tensor out = empty_like(x);
+  copy_into(out.narrow(d, 0, moved), source.narrow(d, size - moved, moved));
+  copy_into(out.narrow(d, moved, size - moved), source.narrow(d, 0, size - moved));
+  differentiable(op.record(out, {x}, [=](const Tensor& grad) { return Gradients{roll(grad, -moved, d)}; }));
   if (shift != 0) mark_if_across_rows(out, x, d, "roll");
   return out;
 }

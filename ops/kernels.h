@@ -95,6 +95,8 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
   KERNEL(pick(In picked, In table, In indices, Extent extent, bool each))                                              \
   KERNEL(pick_grad(In table, In picked, In indices, Extent extent, bool each))                                         \
   KERNEL(arange(In out))                                                                                               \
+  /* out[i] = start + i * step, computed in double. `out` is floating. */                                              \
+  KERNEL(ramp(In out, double start, double step))                                                                      \
   /* `out` is dense. Each uses at most as many of the generator's blocks as `out` has elements, and two more. */       \
   KERNEL(random(In out, Generator generator, Distribution distribution, double a, double b))                           \
   KERNEL(random_integers(In out, Generator generator, std::int64_t low, std::int64_t high))                            \

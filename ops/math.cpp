@@ -45,10 +45,12 @@ Tensor number_beside(const Op& op, const Tensor& other, Scalar value) {
 Tensor triangle(const char* name, const Tensor& x, std::int64_t diagonal, bool lower) {
   const Op op(name, x);
   op.require(x.dim() >= 2, "the tensor has shape {}, but needs at least two dimensions.", x.shape());
-  const TensorOptions there{.device = x.device()};
-  const Tensor edge = (arange(x.size(-2), there) + std::clamp(diagonal, -x.size(-2), x.size(-1))).unsqueeze(1);
-  const Tensor columns = arange(x.size(-1), there);
-  return masked_fill(x, lower ? edge < columns : edge > columns, 0);
+  // Each row of the mask is the one above, moved by one. So all are windows on one line.
+  const std::int64_t rows = x.size(-2), columns = x.size(-1), edge = rows + std::clamp(diagonal, -rows, columns);
+  const Tensor places = arange(rows + columns, {.device = x.device()});
+  const Tensor mask = empty({rows, columns}, DType::boolean, x.device());
+  copy_into(mask, view(lower ? places > edge : places < edge, mask.shape(), {-1, 1}, rows));
+  return masked_fill(x, mask, 0);
 }
 
 }  // namespace

@@ -145,7 +145,9 @@ Tensor dropped(const char* name, const Tensor& x, double p, bool training, bool 
   for (int dim = 2; dim < x.dim(); ++dim) channels.set(dim, 1);
   const Tensor mask = whole_channels ? empty(channels, x) : empty_like(x);
   draw(name, mask, Distribution::bernoulli, 1 - p, p == 1 ? 0 : 1 / (1 - p));
-  return x * mask;
+  if (!whole_channels || x.dim() != 4 || strides(x)[1] != 1) return x * mask;
+  const Shape row = with_size(x.shape(), 2, 1);  // with the channels innermost, a whole row makes a faster loop
+  return x * with_strides(mask.expand(row), channels_last(row));
 }
 
 }  // namespace

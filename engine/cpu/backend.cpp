@@ -24,7 +24,7 @@ void copy_bytes(void* to, const void* from, std::size_t bytes) {
 // A float32 copy that turns matrices round, as between NHWC and NCHW, goes eight by eight. False if it is not one.
 bool copy_transposed(const StridedLoops& loops) {
   const auto &to = loops.strides[0], &from = loops.strides[1];
-  if (loops.rank < 2 || loops.rank > 3 || to[0] != 4 || from[1] != 4) return false;
+  if (loops.rank < 2 || loops.rank > 3 || to[0] != 4 || from[0] == 0 || from[1] != 4) return false;
   const std::int64_t columns = loops.sizes[0], rows = loops.sizes[1];
   if (std::min(rows, columns) < cpu::lane_count) return false;
   const std::int64_t bands = std::max<std::int64_t>(rows / 32, 1);  // the last takes the rest

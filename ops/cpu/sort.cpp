@@ -58,7 +58,7 @@ void sort_rows(const Tensor& out, const Tensor& x, bool descending) {
       vectorized([&, own = items.data(), values = from + row * n] {
         for (int64_t i = 0; i < n; ++i) own[i] = {key_of<Key>(values[i]) ^ flip, static_cast<Key>(i)};
       });
-      if (k * 32 < n) {
+      if (k * 8 < n) {
         std::partial_sort(items.begin(), items.begin() + k, items.end());
       } else if (n < 64) {
         std::sort(items.begin(), items.end());

@@ -74,6 +74,12 @@ void add_back(In table, In picked, In indices, Extent extent, bool each) {
       });
 }
 
+template <class T>
+void fill_ramp(In out, double start, double step) {
+  T* to = data<T>(out);
+  launch::each(out.device(), out.numel(), 1, [=] SHOAL_DEVICE(int64_t i) { to[i] = T(start + double(i) * step); });
+}
+
 }  // namespace
 
 void Portable::pick(In picked, In table, In indices, Extent extent, bool each) const {
@@ -89,6 +95,10 @@ void Portable::pick_grad(In table, In picked, In indices, Extent extent, bool ea
 void Portable::arange(In out) const {
   auto* to = data<int64_t>(out);
   launch::each(out.device(), out.numel(), 1, [=] SHOAL_DEVICE(int64_t i) { to[i] = i; });
+}
+
+void Portable::ramp(In out, double start, double step) const {
+  dispatch_floating(out.dtype(), [&]<class T>(T) { fill_ramp<T>(out, start, step); });
 }
 
 }  // namespace shoal::detail::SHOAL_BACKEND

@@ -158,7 +158,7 @@ TEST_CASE("attention's dropout drops its share of the weights, and the same ones
     return scaled_dot_product_attention(q, k, value, {.causal = true, .dropout = 0.25});
   };
   manual_seed(4);
-  const Tensor ours = attend(v);
+  Tensor ours = attend(v);
   CHECK(test::difference(attend(v), ours) != "");
   manual_seed(4);
   const Tensor identity = (arange(180) == arange(180).unsqueeze(1)).to(DType::float64).expand({2, 180, 180});

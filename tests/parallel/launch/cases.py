@@ -281,7 +281,9 @@ class Interruptions(Case):
 
     def test_ctrl_c_that_also_ends_the_reader_of_the_output_leaves_time_to_save(self) -> None:
         for launcher in ([], [SHOAL_RUN, "-n", 1]):
-            job = self.start("bash", "-c", 'trap : INT; "$@" | cat; echo "${PIPESTATUS[@]}"', "-", *launcher, RANK, "talkative")
+            job = self.start(
+                "bash", "-c", 'trap : INT; "$@" | cat; echo "${PIPESTATUS[@]}"', "-", *launcher, RANK, "talkative"
+            )
             job.expect("ready")
             os.killpg(job.child.pid, signal.SIGINT)
             job.wait()
