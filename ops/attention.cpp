@@ -77,9 +77,15 @@ class Attention {
 
   Gradients backward(const Tensor& grad, const Node& node) {
     Gradients grads;
-    for (const Tensor& x : {q_, k_, v_, mask_})
-      grads.push_back(node.needs(grads.size()) ? filled(x.shape(), 0, q_.dtype(), q_.device()) : Tensor());
-    for (const Block& block : blocks()) {
+    const std::vector<Block> all = blocks();
+    for (const Tensor& x : {q_, k_, v_, mask_}) {
+      const std::size_t i = grads.size();
+      grads.push_back(node.needs(i) ? empty(x.shape(), q_) : Tensor());
+      const bool is_sum =
+          all.empty() || i == 3 || (i > 0 && !has_all_queries(all[0]));  // else each part is written once
+      if (node.needs(i) && is_sum) fill(grads[i], 0);
+    }
+    for (const Block& block : all) {
       const Tensor q = block.queries(q_), k = block.keys(k_), g = block.queries(grad), p = weights(block, q, k);
       const Tensor ds = product(g, block.keys(v_).transpose(1, 2));
       {

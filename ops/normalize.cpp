@@ -186,9 +186,10 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, dou
   op.require_floating({x, weight, bias});
   op.require(x.dim() > 0 && x.size(-1) > 0, "the input has shape {}, but must be [..., features].", x.shape());
   const Tensor table = as_table(x, -1), scale = per_feature(op, x, -1, weight, 1);
-  const Tensor out = empty(x.shape(), x), stats = empty({table.size(0), 2}, x);
+  Tensor out = empty(x.shape(), x);
+  const Tensor stats = empty({table.size(0), 2}, x);
   op->layer_norm(out, stats, table, scale, per_feature(op, x, -1, bias, 0), eps);
-  return differentiable(op.record(
+  differentiable(op.record(
       out, {x, weight, bias},
       [table = Saved(table), stats = Saved(stats), scale = Saved(scale), eps](const Tensor& grad, const Node& node) {
         if (creating_graph())
@@ -202,6 +203,8 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, dou
         if (node.needs(1)) k.layer_norm_weight_grad(grads[1], g, *stats, *table);
         return grads;
       }));
+  mark_if_across_rows(out, x, x.dim() - 1, op.name());
+  return out;
 }
 
 Tensor dropout(const Tensor& x, double p, bool training) { return dropped("dropout", x, p, training, false); }

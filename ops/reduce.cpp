@@ -123,8 +123,8 @@ Tensor any_or_all(const char* name, Reducer reducer, const Tensor& x, const Dims
   const Op op(name, x);
   const Plan plan(op, x, dims);
   Tensor out = run(op, reducer, x.dtype() == DType::boolean ? x : x != 0, plan, keepdim);
-  // Over all rows it is a test, as for NaN, and no statistic.
-  if (!plan.takes_batch(x)) follow_batch(name, NodeKind::op, {&out, 1}, {&x, 1});
+  follow_batch(name, NodeKind::op, {&out, 1}, {&x, 1});
+  plan.mark_statistic(out, x, name);
   return out;
 }
 

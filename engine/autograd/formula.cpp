@@ -247,7 +247,7 @@ void mark_written(const char* op, const Tensor& target, const Tensor& source, bo
 
 void mark_added(const Tensor& out, double number) {
   const Formula* formula = formula_of(out);
-  if (formula != nullptr && formula->is_sum && !out.requires_grad() && std::abs(number) <= 1)
+  if (formula != nullptr && formula->is_sum && !out.requires_grad() && number > 0 && number <= 1)
     amend(out, *formula, [&](Formula& sum) { sum.added += number; });
 }
 
@@ -331,7 +331,8 @@ void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::opt
   formula->of_shard = depends_on_shard(a) || depends_on_shard(b);
   const bool by_mean = of_means && below->of_shard && above->count->kind >= Count::Kind::sum &&
                        above->count->scale == 1 && below->count->scale == 1;
-  if (b.numel() != 1 || by_mean || (above != nullptr && mixes_shard_and_weights(*above))) {
+  const bool by_statistic = below == nullptr && may_be_of_shard(b, rows_behind(a));  // a variance of the targets, say
+  if (b.numel() != 1 || by_mean || by_statistic || (above != nullptr && mixes_shard_and_weights(*above))) {
     if (formula->of_shard) attach(out, nonlinear_by("divide", rows_behind(a)));
     return;
   }

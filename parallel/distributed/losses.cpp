@@ -116,8 +116,8 @@ struct LossJoin::State {
         count += holds ? shard.terms[k].count - shard.terms[k].excess : 0;
       }
       const Tally::Term& term = plan.terms[k];
+      if (holds) warn_if_shared(shards[0].terms[k], k);
       if (!holds || term.on_gpu) continue;
-      warn_if_shared(shards[0].terms[k], k);
       if (term.rule == Tally::Rule::divided && term.of_shard) holds = (term.count == 0) == (count == 0);
       if ((term.rule != Tally::Rule::by_count && term.rule != Tally::Rule::if_unequal) || !term.of_shard) continue;
       const double expected = term.count - term.excess;
@@ -129,7 +129,9 @@ struct LossJoin::State {
 
   // The plan could not tell whether a tensor that divides comes from the targets.
   void warn_if_shared(const Tally::Term& term, std::size_t k) const {
-    const auto has_it = [&](const Tally& plan) { return k < plan.terms.size() && plan.terms[k].count == term.count; };
+    const auto has_it = [&](const Tally& plan) {
+      return k < plan.terms.size() && (plan.terms[k].on_gpu || plan.terms[k].count == term.count);
+    };
     if (term.rule != Tally::Rule::divided || !term.count_is_tensor || term.divisor != 0 ||
         !std::ranges::all_of(planned, has_it))
       return;

@@ -29,7 +29,7 @@ Rule rule_for(const Tensor& term, const Formula* formula, bool is_root) {
   return Rule::undivided;
 }
 
-// A count on a GPU stays there, since reading it would make the host wait.
+// A count on a GPU stays there, since reading it would make the host wait. A divisor that may be no count is read.
 void set_count(Tally::Term& term, const Count& count) {
   term.count = term.rule == Rule::undivided ? 1 / std::abs(count.scale) : count.number;
   term.scale = count.scale;
@@ -40,7 +40,7 @@ void set_count(Tally::Term& term, const Count& count) {
   term.excess = term.added = count.added * count.number;
   if (!count.tensor.defined() || count.number == 0) return;
   const Tensor &tensor = count.tensor, &unclamped = count.unclamped;
-  if (!tensor.device().is_cuda()) {
+  if (!tensor.device().is_cuda() || term.rule == Rule::divided) {
     term.count *= tensor.item();
     if (unclamped.defined()) term.excess = term.count - count.number * unclamped.item();
     if (term.rule == Rule::divided && std::fmod(tensor.item(), static_cast<double>(term.rows)) == 0)

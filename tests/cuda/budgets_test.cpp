@@ -182,7 +182,7 @@ TEST_CASE("a step on one GPU stays under its ceilings, and neither copies, alloc
   };
   for (const Ceiling& each : {Ceiling{"regression", regression, 12, 7.6}, Ceiling{"CNN", cnn, 50, 41},
                               Ceiling{"ResNet-18", [] { return resnet18(); }, 544, 5700},
-                              Ceiling{"GPT-2", [] { return gpt2(); }, 852, 27'800}}) {
+                              Ceiling{"GPT-2", [] { return gpt2(); }, 852, 18'100}}) {
     Job job = each.make();
     const Cost cost = steady(each.name, gpus(1), [&] { job.step([&] { job.forward_backward(); }); });
     CHECK(cost.launches() > 0);
@@ -208,7 +208,7 @@ TEST_CASE("clipping waits for the GPU once, or not at all if the norm stays ther
 }
 
 TEST_CASE("GPT-2 under DataParallel on 8 GPUs is within its budget") {
-  check_data_parallel("GPT-2 on 8 GPUs", gpt2, 8, {1000, 6, 27'600}, {1000, 46'200, 73'700});
+  check_data_parallel("GPT-2 on 8 GPUs", gpt2, 8, {1000, 6, 17'900}, {1000, 46'200, 64'000});
 }
 
 TEST_CASE("ResNet-18 under DataParallel on 4 GPUs is within its budget") {
@@ -240,7 +240,7 @@ TEST_CASE("a step under DistributedDataParallel stays under its ceilings, and ne
   CHECK(cost.host_waits() == 0);
   CHECK(cost.launches() <= 8 * 890);
   CHECK(cost.copied_megabytes() <= 0.1);
-  CHECK(cost.peak_megabytes <= 27'800);
+  CHECK(cost.peak_megabytes <= 18'100);
 }
 
 TEST_CASE("over 1,100 steps, DistributedDataParallel's checks neither wait nor fetch the weights") {
