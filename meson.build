@@ -1,7 +1,7 @@
 project('shoal', 'cpp',
   version: '0.2.0',
   meson_version: '>=1.0.1',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=3'])
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=3', 'b_pch=false'])
 
 cxx = meson.get_compiler('cpp')
 root = include_directories('.')
@@ -42,6 +42,7 @@ install_headers('shoal.h', subdir: 'shoal')
 
 shoal_lib = shared_library('shoal', sources,
   cpp_args: core_args,
+  cpp_pch: 'engine/pch/system.h',
   link_args: cxx.get_supported_link_arguments('-Wl,-Bsymbolic-functions'),
   dependencies: core_deps,
   version: meson.project_version(),

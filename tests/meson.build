@@ -18,7 +18,8 @@ subdir('parallel/comm')
 
 test_programs = {}
 foreach name, suite_sources : suites
-  program = executable('test_' + name, suite_sources, dependencies: test_deps, override_options: ['optimization=0'])
+  program = executable('test_' + name, suite_sources, dependencies: test_deps, cpp_pch: 'pch/suite.h',
+    override_options: ['optimization=0'])
   test_programs += {name: program}
   test(name, program, suite: 'cpu', timeout: 600)
 endforeach

@@ -1,0 +1,2 @@
+// Precompiled with -Db_pch=true.
+#include "tests/check.h"
