@@ -108,6 +108,7 @@ TEST_CASE("a loss that mixes a shard's rows, or divides a sum by no items, is to
   CHECK_ERROR(loss([](In o, In y) { return mean(pow(index_add(zeros({3, 3}), 0, y, o), 2)); }), "index_add");
   CHECK_ERROR(loss([](In o, In y) { return cross_entropy(flip(o, 0), y); }), "flip");
   CHECK_ERROR(loss([](In o, In) { return mean(gather(o, 0, argmin(o, 0, true))); }), "argmin");
+  CHECK_ERROR(loss([](In o, In) { return mean(exp(layer_norm(o.transpose(0, 1)))); }), "layer_norm");
   if (!current_device().is_cuda()) CHECK_ERROR(loss([](In o, In y) { return sum(o) / sum(y > 0); }), "count of 0");
 
   nn::GRU gru(2, 3, {.num_layers = 2, .batch_first = true});  // as many layers as a shard has rows

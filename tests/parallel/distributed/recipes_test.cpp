@@ -102,8 +102,6 @@ TEST_CASE("everyday losses are exact or warn, inside loss() and outside it") {
       {"a sum over a mean", [](In out, In /*y*/) { return sum(out) / mean(exp(out.detach())); }, "nonlinear_mean"},
       {"a sum over the targets' variance", [](In out, In y) { return sum(out) / var(mask_of(y)); }, "nonlinear_mean"},
       {"a gate over all rows", [](In out, In /*y*/) { return mean(out * any(out > 0)); }, "nonlinear_mean"},
-      {"a layer norm over the rows", [](In out, In /*y*/) { return mean(exp(layer_norm(out.transpose(0, 1)))); },
-       "nonlinear_mean"},
       {"a sum with a round coefficient", [](In out, In /*y*/) { return mean(out) + sum(abs(out)) * (1 / 1500.0); },
        "unknown_count"},
       {"a detached mean", [](In out, In /*y*/) { return mean(pow(out - mean(out, 0).detach(), 2)); }, "nonlinear_mean"},
