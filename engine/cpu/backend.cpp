@@ -73,6 +73,9 @@ class CpuBackend final : public Backend {
     if (to.dtype() == from.dtype()) {
       const StridedLoops loops({&to, &from});
       if (to.dtype() == DType::float32 && copy_transposed(loops)) return;
+      // On AMD's processors, memmove is three times slower between rows that are not aligned alike.
+      if (to.dtype() == DType::float32 && loops.rank > 1 && (loops.first[0] - loops.first[1]) % 32 != 0)
+        return map_on_cpu<float, float>([](float x) { return x; }, to, from);
       return for_each_run(loops, 1, [&](std::byte* const* at, std::int64_t count) {
         std::memmove(at[0], at[1], static_cast<std::size_t>(count * loops.widths[0]));
       });
