@@ -36,6 +36,16 @@ Tensor ramp(const char* name, std::int64_t count, double start, double step, con
   return out;
 }
 
+Tensor whole_numbers(std::int64_t count, std::int64_t start, std::int64_t step, const TensorOptions& options) {
+  const auto last = static_cast<std::int64_t>(start + static_cast<std::uint64_t>(count - 1) * step);
+  if (count > 0) {
+    for (const std::int64_t end : {start, last}) require_holds("arange", options.dtype.value_or(DType::int64), end);
+  }
+  const Tensor out = empty({count}, DType::int64, device_of(options));
+  Op("arange", out)->arange(out, start, step);
+  return finish(out, options);
+}
+
 Generator take_for(const Tensor& out) { return generator().take(out.numel() + 2); }
 
 void require_rows_of_choices(const Op& op, const Tensor& probabilities, std::int64_t count) {
@@ -81,10 +91,7 @@ Tensor randn(const Shape& shape, TensorOptions options) { return drawn("randn", 
 
 Tensor arange(std::int64_t end, TensorOptions options) {
   require(end >= 0, "arange: the end is {}, but must not be negative.", end);
-  if (end > 0) require_holds("arange", options.dtype.value_or(DType::int64), end - 1);
-  const Tensor out = empty({end}, DType::int64, device_of(options));
-  Op("arange", out)->arange(out);
-  return finish(out, options);
+  return whole_numbers(end, 0, 1, options);
 }
 
 Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOptions options) {
@@ -151,8 +158,7 @@ Tensor arange(Scalar start, Scalar end, Scalar step, TensorOptions options) {
           "arange: steps of {} do not lead from {} to {}.", step.as<double>(), start.as<double>(), end.as<double>());
   const auto count = static_cast<std::int64_t>(std::ceil(steps));
   if (!whole) return finish(ramp("arange", count, start.as<double>(), step.as<double>(), options), options);
-  Tensor values = arange(count, {DType::int64, options.device});
-  return finish((values *= step) += start, options);
+  return whole_numbers(count, start.as<std::int64_t>(), step.as<std::int64_t>(), options);
 }
 
 template <class>

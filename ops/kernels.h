@@ -94,7 +94,7 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
   /* `extent` is the table's; `indices` is 1-D, or if `each` has the picked tensor's shape. Bad indices are skipped. */\
   KERNEL(pick(In picked, In table, In indices, Extent extent, bool each))                                              \
   KERNEL(pick_grad(In table, In picked, In indices, Extent extent, bool each))                                         \
-  KERNEL(arange(In out))                                                                                               \
+  KERNEL(arange(In out, std::int64_t start, std::int64_t step))                                                        \
   /* out[i] = start + i * step, computed in double. `out` is floating. */                                              \
   KERNEL(ramp(In out, double start, double step))                                                                      \
   /* `out` is dense. Each uses at most as many of the generator's blocks as `out` has elements, and two more. */       \

@@ -92,9 +92,11 @@ void Portable::pick_grad(In table, In picked, In indices, Extent extent, bool ea
   dispatch_wide(table.dtype(), [&]<class T>(T) { add_back<T>(table, picked, indices, extent, each); });
 }
 
-void Portable::arange(In out) const {
+void Portable::arange(In out, int64_t start, int64_t step) const {
   auto* to = data<int64_t>(out);
-  launch::each(out.device(), out.numel(), 1, [=] SHOAL_DEVICE(int64_t i) { to[i] = i; });
+  launch::each(out.device(), out.numel(), 1, [=] SHOAL_DEVICE(int64_t i) {
+    to[i] = static_cast<int64_t>(start + static_cast<std::uint64_t>(i) * step);  // the product alone may overflow
+  });
 }
 
 void Portable::ramp(In out, double start, double step) const {
