@@ -1,4 +1,5 @@
-// Attention, a block of queries at a time. Only one block's scores exist at once, and the gradient computes them again.
+// Attention, a block of queries at a time. Only one block's scores exist at once, and the gradient computes them again,
+// unless they are few enough to keep.
 #include "ops/attention.h"
 
 #include <cmath>
@@ -71,11 +72,12 @@ class Attention {
       const Tensor p = weights(block, block.queries(q_), block.keys(k_));
       if (settings_.dropout > 0) multiply(p, dropout_factors(p));
       kernels_.matmul(block.queries(out), p, block.keys(v_), {});
+      if (keeps_weights()) kept_ = p;
     }
     return out;
   }
 
-  Gradients backward(const Tensor& grad, const Node& node) {
+  Gradients backward(const Tensor& grad, const Node& node, const Tensor& kept) {
     Gradients grads;
     const std::vector<Block> all = blocks();
     for (const Tensor& x : {q_, k_, v_, mask_}) {
@@ -86,7 +88,8 @@ class Attention {
       if (node.needs(i) && is_sum) fill(grads[i], 0);
     }
     for (const Block& block : all) {
-      const Tensor q = block.queries(q_), k = block.keys(k_), g = block.queries(grad), p = weights(block, q, k);
+      const Tensor q = block.queries(q_), k = block.keys(k_), g = block.queries(grad);
+      const Tensor p = kept.defined() ? kept : weights(block, q, k);
       const Tensor ds = product(g, block.keys(v_).transpose(1, 2));
       {
         const Tensor factors = settings_.dropout > 0 ? dropout_factors(p) : Tensor();
@@ -106,13 +109,21 @@ class Attention {
   }
 
   const Generator& generator() const { return settings_.generator; }
+  const Tensor& kept() const { return kept_; }
 
  private:
   bool is_empty() const { return q_.numel() == 0 || v_.numel() == 0; }
 
+  // On a CPU, scores that are no larger than the queries and keys are one block, which is kept for the gradient.
+  bool keeps_weights() const {
+    return backend(q_.device()).on_host() && settings_.dropout == 0 && scores() <= q_.numel() + k_.numel();
+  }
+  std::int64_t scores() const { return q_.numel() / q_.size(-1) * k_.size(3); }
+
   // The gradient holds three blocks of scores at once, which together are no larger than the inputs. A CPU is fastest
   // on blocks that stay in its cache. On a GPU, short sequences get up to 1 GiB, which saves many launches.
   std::int64_t scores_per_block() const {
+    if (keeps_weights()) return scores();
     const std::int64_t room = std::max<std::int64_t>((q_.numel() + k_.numel()) / 2, 1 << 15);
     if (!backend(q_.device()).on_host()) return k_.size(3) <= 1024 ? std::max<std::int64_t>(room, 1 << 28) : room;
     return std::min(room, std::max<std::int64_t>(128 * k_.size(3), 1 << 16));
@@ -181,7 +192,7 @@ class Attention {
     add_into(total, spread.list.size() == 0 ? ds : sum(ds, spread, true));
   }
 
-  Tensor q_, k_, v_, mask_;
+  Tensor q_, k_, v_, mask_, kept_;
   Settings settings_;
   const Kernels& kernels_;
 };
@@ -197,8 +208,8 @@ Tensor attend(const Op& op, const Tensor& q, const Tensor& k, const Tensor& v, c
   const bool needed = should_record(std::initializer_list<Tensor>{q, k, v, mask});
   return op.record(out, {q, k, v, mask},
                    [q = Saved(q, needed), k = Saved(k, needed), v = Saved(v, needed), mask = Saved(mask, needed),
-                    settings](const Tensor& grad, const Node& node) {
-                     return Attention(*q, *k, *v, *mask, settings).backward(grad, node);
+                    kept = Saved(attention.kept(), needed), settings](const Tensor& grad, const Node& node) {
+                     return Attention(*q, *k, *v, *mask, settings).backward(grad, node, *kept);
                    });
 }
 

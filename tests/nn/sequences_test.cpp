@@ -127,6 +127,18 @@ TEST_CASE("attention is its definition, however the scores are cut into blocks")
   }
 }
 
+TEST_CASE("short attention, whose weights are kept, is its definition in a checkpoint and in a second pass") {
+  manual_seed(5);
+  const Tensors in{leaf({2, 4, 5, 8}), leaf({2, 2, 6, 8}), leaf({2, 2, 6, 3}), leaf({4, 1, 6})};
+  check_attention(in, {.causal = true});
+  const auto attend = [](const Tensor& x) { return scaled_dot_product_attention(x, x, x); };
+  check_same([&](const Tensors& x) { return autograd::checkpoint(attend, x[0]); },
+             [](const Tensors& x) { return plain_attention(x[0], x[0], x[0], {}); }, {in[0]});
+  const Tensor loss = sum(sin(attend(in[0])));
+  const Tensor first = autograd::grad(loss, {in[0]}, {.retain_graph = true})[0];
+  CHECK_CLOSE(autograd::grad(loss, {in[0]})[0], first, 1e-12);
+}
+
 TEST_CASE("attention takes float32, any strides, and batches that broadcast") {
   manual_seed(2);
   const auto heads_first = [] { return leaf({2, 37, 3, 8}, DType::float32).transpose(1, 2); };
