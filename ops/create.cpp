@@ -31,6 +31,9 @@ Tensor drawn(const char* name, const Shape& shape, const TensorOptions& options,
 // Floating values for any dtype, and float32 if none is asked for.
 Tensor ramp(const char* name, std::int64_t count, double start, double step, const TensorOptions& options) {
   const DType dtype = options.dtype.value_or(DType::float32);
+  if (count > 0) {
+    for (const double end : {start, start + static_cast<double>(count - 1) * step}) require_holds(name, dtype, end);
+  }
   Tensor out = empty({count}, is_floating(dtype) ? dtype : DType::float64, device_of(options));
   Op(name, out)->ramp(out, start, step);
   return out;

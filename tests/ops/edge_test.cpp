@@ -55,6 +55,9 @@ TEST_CASE("no value wraps in an op that makes a tensor") {
   CHECK_ERROR(arange(250, 262, 3, bytes), "arange", "uint8", "259");
   CHECK_ERROR(arange(-2, 5, 1, bytes), "arange", "uint8", "-2");
   CHECK(amax(arange(250, 259, 5, bytes)).item() == 255);
+  CHECK_ERROR(arange(250.0, 262.0, 3.0, bytes), "arange", "uint8", "259");
+  CHECK_ERROR(linspace(0, 300, 4, bytes), "linspace", "uint8", "300");
+  CHECK(amax(linspace(0, 255, 8, bytes)).item() == 255);
   CHECK_ERROR(tensor({1, 300}, bytes), "uint8 cannot hold");
   CHECK_ERROR(tensor({1e19}, {.dtype = DType::int64}), "int64 cannot hold");
   CHECK_ERROR(tensor(std::vector{~0ULL}, {1}), "int64", "18446744073709551615");
