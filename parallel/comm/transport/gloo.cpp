@@ -152,8 +152,9 @@ class GlooRing final : public Star {
       drop_buffers();
       throw;
     } catch (const std::exception& error) {
+      const bool late = passed(deadline_);  // Gloo keeps its own time while it waits for a connection
       drop_buffers();
-      throw control().transport_failed(error.what());
+      throw late && !control().fault() ? control().time_out() : control().transport_failed(error.what());
     }
   }
 

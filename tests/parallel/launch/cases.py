@@ -226,6 +226,10 @@ class Failures(Case):
         self.ends(job, 1, *self.others_say("timed out after 3 s: no answer from rank 1"), "rank 1 failed first")
         self.assertTrue(all_end(list(pids.values())))
 
+    def test_a_rank_that_stops_while_connecting_is_named(self) -> None:
+        job = self.launch("-n", 2, RANK, "stop_at_connect", 1000)
+        self.ends(job, 1, r"^\[(\d)\] error .*timed out after 1 s: no answer from rank (?!\1)\d")
+
     def test_a_rank_of_a_subgroup_is_named_by_its_number_in_the_job(self) -> None:
         for number, status, words in ((signal.SIGKILL, 137, "rank 3 is lost"), (signal.SIGSTOP, 1, "from rank 3")):
             job = self.launch("-n", 4, RANK, "halves", 3000)

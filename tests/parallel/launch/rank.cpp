@@ -1,9 +1,13 @@
 // The program that the tests of real processes start as a rank:  rank SCENARIO [TIME-OUT IN MILLISECONDS]
 // or, for a job that can be stopped and resumed:  rank threads|processes CHECKPOINT STEPS
 // A rank that catches an Error prints it and exits with 1.
+#include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <iostream>
@@ -18,6 +22,8 @@ using parallel::ProcessGroup;
 namespace {
 
 struct OwnFault {};
+
+std::atomic<bool> stop_at_connect = false;
 
 // A step of this has small collectives (BatchNorm), buckets on the group's thread, and one of a megabyte. `each_step`
 // may end the loop, or skip the backward pass.
@@ -146,6 +152,9 @@ void run(const std::string& scenario, std::chrono::milliseconds timeout) {
     const ProcessGroup half = group.split(group.rank() % 2);
     announce();
     for (const Tensor values = zeros({1 << 16});;) half.all_reduce(values);
+  } else if (scenario == "stop_at_connect") {
+    stop_at_connect = true;
+    group.all_reduce(zeros({1 << 16}));
   } else if (scenario == "until_asked") {
     const parallel::Interruption interruption(group);
     train(group, [&](int step) {
@@ -164,6 +173,13 @@ void run(const std::string& scenario, std::chrono::milliseconds timeout) {
 }
 
 }  // namespace
+
+// Stands in for the C library's, so that a rank can stop while its peer waits for their first large transfer.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): the library's names are reserved
+extern "C" int connect(int socket, const sockaddr* address, socklen_t length) {
+  if (stop_at_connect) raise(SIGSTOP);
+  return static_cast<int>(syscall(SYS_connect, socket, address, length));
+}
 
 int main(int argc, char** argv) {
   const std::vector<std::string> arguments(argv + 1, argv + argc);
