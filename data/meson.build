@@ -1,4 +1,3 @@
-sources += files(
-  'csv.cpp', 'csv_layout.cpp', 'file.cpp', 'idx.cpp', 'loader.cpp', 'npy.cpp', 'safetensors.cpp', 'stored_array.cpp',
-)
+sources += files('file.cpp', 'idx.cpp', 'loader.cpp', 'npy.cpp', 'safetensors.cpp', 'stored_array.cpp')
 install_headers('files.h', 'loader.h', subdir: 'shoal/data')
+subdir('csv')

@@ -8,8 +8,8 @@
 #include <memory>
 #include <span>
 
-#include "data/csv_cells.h"
-#include "data/csv_layout.h"
+#include "data/csv/cells.h"
+#include "data/csv/layout.h"
 #include "data/file.h"
 #include "data/parse.h"
 #include "engine/cpu/threads.h"

@@ -1,13 +1,13 @@
 // The layout is judged from the first rows. A row that may be data is never passed over as a title:
 // in doubt it goes to the body, where a wrong cell is an error that names it.
-#include "data/csv_layout.h"
+#include "data/csv/layout.h"
 
 #include <compare>
 #include <map>
 #include <span>
 #include <utility>
 
-#include "data/csv_cells.h"
+#include "data/csv/cells.h"
 #include "data/file.h"
 
 namespace shoal::detail::csv {

@@ -1,0 +1,2 @@
+sources += files('layout.cpp', 'read.cpp')
+install_headers('table.h', subdir: 'shoal/data/csv')
