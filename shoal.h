@@ -3,6 +3,7 @@
 
 #include "data/files.h"
 #include "data/loader.h"
+#include "data/scalar_log.h"
 #include "engine/autograd.h"
 #include "engine/gpu_modes.h"
 #include "engine/random.h"

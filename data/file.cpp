@@ -18,12 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void check(bool succeeded, std::string_view action) {
-  if (succeeded) return;
-  const int cause = errno;
-  fail("cannot {}: {}", action, std::generic_category().message(cause));
-}
-
 // Faulting a large buffer in page by page takes longer than copying the file into it.
 void prefer_huge_pages(void* start, std::size_t size) {
   constexpr std::size_t huge_page = 2 << 20;
@@ -58,9 +52,15 @@ void remove_abandoned(const fs::path& folder, const std::string& own_prefix) {
 
 }  // namespace
 
+void check_call(bool succeeded, std::string_view action) {
+  if (succeeded) return;
+  const int cause = errno;
+  fail("cannot {}: {}", action, std::generic_category().message(cause));
+}
+
 std::string read_file(const fs::path& path) {
   const File file(std::fopen(path.c_str(), "rbe"));
-  check(file != nullptr, "open the file");
+  check_call(file != nullptr, "open the file");
   std::error_code no_size;  // a pipe has none
   const auto size = fs::file_size(path, no_size);
   std::string bytes;
@@ -71,7 +71,7 @@ std::string read_file(const fs::path& path) {
   while ((used += std::fread(&bytes[used], 1, bytes.size() - used, file.get())) == bytes.size()) {
     bytes.resize(2 * used);
   }
-  check(std::ferror(file.get()) == 0, "read the file");
+  check_call(std::ferror(file.get()) == 0, "read the file");
   bytes.resize(used);
   return bytes;
 }
@@ -97,7 +97,7 @@ AtomicFile::AtomicFile(const fs::path& path) {
   do {
     temporary_ = target_.parent_path() / fmt::format("{}{}-{:08x}.tmp", prefix, getpid(), std::random_device()());
     file_.reset(std::fopen(temporary_.c_str(), "wbxe"));
-    check(file_ != nullptr, "create a file in its folder");
+    check_call(file_ != nullptr, "create a file in its folder");
     flock(fileno(file_.get()), LOCK_EX);               // where there are no locks, nothing is removed either
   } while (!fs::exists(temporary_, error) && !error);  // another save took it for abandoned before it was locked
   if (fs::exists(old)) fs::permissions(temporary_, old.permissions(), error);
@@ -109,12 +109,13 @@ AtomicFile::~AtomicFile() {
 }
 
 void AtomicFile::write(std::string_view bytes) {
-  check(bytes.empty() || std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) == bytes.size(), "write the file");
+  check_call(bytes.empty() || std::fwrite(bytes.data(), 1, bytes.size(), file_.get()) == bytes.size(),
+             "write the file");
 }
 
 void AtomicFile::commit() {
-  check(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0, "write the file");
-  check(std::rename(temporary_.c_str(), target_.c_str()) == 0, "replace the file");
+  check_call(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0, "write the file");
+  check_call(std::rename(temporary_.c_str(), target_.c_str()) == 0, "replace the file");
   temporary_.clear();
   // The new name survives a power cut once the folder is synced. Not every file system can do that.
   if (const File folder{std::fopen(target_.parent_path().c_str(), "re")}) fsync(fileno(folder.get()));

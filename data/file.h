@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <memory>
+#include <new>
 #include <string>
 #include <string_view>
 
@@ -16,12 +17,17 @@ template <class Body>
 auto naming_file(std::string_view operation, const std::filesystem::path& path, const Body& body) {
   try {
     return body();
-  } catch (const OutOfMemory&) {
-    throw;
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(fmt::format("{}: {}: {}", operation, path.string(), error.what()));
+  } catch (const std::bad_alloc&) {
+    throw OutOfMemory(fmt::format("{}: {}: the host is out of memory.", operation, path.string()));
   } catch (const Error& error) {
     fail("{}: {}: {}", operation, path.string(), error.what());
   }
 }
+
+// Unless a system call has succeeded, an Error that says "cannot <action>" and gives errno in words.
+void check_call(bool succeeded, std::string_view action);
 
 // All the bytes of a file or a pipe.
 std::string read_file(const std::filesystem::path& path);

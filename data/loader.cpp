@@ -1,107 +1,214 @@
-// Every rank computes the same order of rows from the seed and the epoch, and takes its part of each batch.
+// A batch depends on the seed, the epoch and its number alone. So any thread can make any batch: a worker ahead of
+// time, or the caller when there are no workers.
 #include "data/loader.h"
 
 #include <algorithm>
-#include <numeric>
-#include <random>
-#include <utility>
-#include <vector>
+#include <exception>
+#include <tuple>
 
+#include "data/order.h"
+#include "data/prefetch.h"
+#include "engine/backend.h"
 #include "engine/require.h"
+#include "engine/runtime/lifetime.h"
+#include "engine/runtime/task_context.h"
 #include "engine/runtime/warn.h"
 #include "engine/tensor_impl.h"
 #include "ops/create.h"
 #include "ops/index.h"
 
-shoal::detail::BatchPlace& shoal::detail::latest_batch() {
-  thread_local BatchPlace place;
-  return place;
-}
+namespace shoal::detail {
 
-namespace shoal::data {
+struct BatchRequest {
+  const LoaderPlan& plan;
+  const Order& order;
+  std::int64_t batch;
+  const std::atomic<bool>& stopping;
+  // The batch's places in the order, and which of its rows are this rank's.
+  std::int64_t start = batch * plan.options.batch_size;
+  std::int64_t rows = std::min(plan.options.batch_size, plan.samples - start);
+  std::int64_t first_own = items_before(plan.options.rank, rows, plan.options.world_size);
+  std::int64_t own = items_before(plan.options.rank + 1, rows, plan.options.world_size) - first_own;
+
+  std::vector<std::int64_t> indices(std::int64_t first_row, std::int64_t count) const {
+    std::vector<std::int64_t> result(count);
+    for (std::int64_t i = 0; i < count; ++i) result[i] = order[start + first_row + i];
+    return result;
+  }
+};
+
+class Epoch {
+ public:
+  Epoch(std::shared_ptr<const LoaderPlan> plan, std::int64_t number, std::int64_t first_batch)
+      : plan_(std::move(plan)), number_(number), order_(*plan_, number) {
+    if (plan_->options.workers == 0) return;
+    ahead_ = std::make_unique<Prefetcher>(plan_->options.workers, first_batch, plan_->batches(),
+                                          [this](std::int64_t batch, const std::atomic<bool>& stopping) {
+                                            return plan_->make({*plan_, order_, batch, stopping});
+                                          });
+  }
+  Epoch(const Epoch&) = delete;
+  Epoch& operator=(const Epoch&) = delete;
+  ~Epoch() {
+    if (!has_workers()) std::ignore = ahead_.release();  // its threads cannot be joined
+  }
+
+  std::any take(std::int64_t batch) {
+    require(batch < plan_->batches(), "{}: the pass has no more batches", plan_->name);
+    const data::LoaderOptions& options = plan_->options;
+    if (options.world_size > 1) {  // without shuffling, neither the seed nor the epoch changes which rows come
+      latest_batch() = {1, options.shuffle ? options.seed : 0, options.shuffle ? number_ : 0, batch};
+    }
+    if (has_workers()) {
+      if (std::future<std::any> made = ahead_->take(batch); made.valid()) return made.get();
+    }
+    return plan_->make({*plan_, order_, batch, false});
+  }
+
+ private:
+  // The child of a fork() has none.
+  bool has_workers() const { return ahead_ && generation_ == fork_generation(); }
+
+  std::shared_ptr<const LoaderPlan> plan_;
+  std::int64_t number_;
+  Order order_;
+  unsigned generation_ = fork_generation();
+  std::unique_ptr<Prefetcher> ahead_;
+};
+
 namespace {
 
-using detail::require;
+// Throws the exception in flight again, as an Error that says where it happened and has the original nested in it.
+[[noreturn]] void rethrow_from(const std::string& where) {
+  try {
+    throw;
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(fmt::format("Loader: {}: {}", where, error.what()));
+  } catch (const std::exception& error) {
+    std::throw_with_nested(Error(fmt::format("Loader: {}: {}", where, error.what())));
+  } catch (...) {
+    std::throw_with_nested(Error(fmt::format("Loader: {}: threw something that is not a std::exception.", where)));
+  }
+}
 
-// The loader has its own generator, so that it neither disturbs dropout's nor differs between ranks.
-// The standard fixes mt19937_64 and seed_seq but not std::shuffle, and a resumed run needs the same order.
-void shuffle(std::vector<std::int64_t>& rows, std::uint64_t seed, std::uint64_t epoch) {
-  std::seed_seq words{seed, seed >> 32U, epoch, epoch >> 32U};
-  std::mt19937_64 generator(words);
-  for (std::size_t left = rows.size(); left > 1; --left) std::swap(rows[left - 1], rows[generator() % left]);
+// `tensor` was collated from `collated` samples.
+Tensor own_rows(const Tensor& tensor, const BatchRequest& request, std::int64_t collated) {
+  if (collated == request.own) return tensor;
+  if (request.plan.options.collate_parts) {
+    require(tensor.dim() > 0, "this rank has no samples, so the collate function's tensors need a dimension of rows.");
+    return tensor.narrow(0, 0, 0);
+  }
+  require(tensor.dim() > 0 && tensor.size(0) == request.rows,
+          "the collate function made a tensor {} of {} samples, so its rows cannot be dealt to the ranks. Put the "
+          "samples in dimension 0, or set collate_parts.",
+          tensor.shape(), request.rows);
+  return tensor.narrow(0, request.first_own, request.own);
 }
 
 }  // namespace
 
-DataLoader::DataLoader(Tensor inputs, Tensor targets, LoaderOptions options)
-    : inputs_(std::move(inputs)), targets_(std::move(targets)), options_(options) {
-  require(inputs_.defined() && targets_.defined(), "DataLoader: the inputs or the targets are undefined");
-  require(inputs_.dim() > 0 && targets_.dim() > 0 && inputs_.size(0) == targets_.size(0),
-          "DataLoader: inputs {} and targets {} need the same number of rows in dimension 0", inputs_.shape(),
-          targets_.shape());
-  require(options.batch_size > 0, "DataLoader: batch_size is {}; it must be at least 1", options.batch_size);
+BatchPlace& latest_batch() {
+  thread_local BatchPlace place;
+  return place;
+}
+
+std::int64_t LoaderPlan::batches() const {
+  const bool short_batch = !options.drop_last && samples % options.batch_size != 0;
+  return (samples / options.batch_size) + (short_batch ? 1 : 0);
+}
+
+std::shared_ptr<const LoaderPlan> checked(LoaderPlan plan) {
+  const data::LoaderOptions& options = plan.options;
+  require(plan.samples >= 0, "{}: the number of samples is {}", plan.name, plan.samples);
+  require(options.batch_size > 0, "{}: batch_size is {}; it must be at least 1", plan.name, options.batch_size);
   require(options.rank >= 0 && options.rank < options.world_size,
-          "DataLoader: rank {} is not in a world of size {}. Pass group.rank() and group.size().", options.rank,
+          "{}: rank {} is not in a world of size {}. Pass group.rank() and group.size().", plan.name, options.rank,
           options.world_size);
-  if (options.drop_last && size() == 0) {
-    detail::warn(
-        detail::Warning::no_batches,
-        "DataLoader: the {} rows do not fill one batch of {}, so with drop_last an epoch has no batches. Lower "
-        "batch_size, or leave drop_last off.",
-        inputs_.size(0), options.batch_size);
+  require(options.workers >= 0 && options.workers <= 1024, "{}: workers is {}; it must be from 0 to 1024", plan.name,
+          options.workers);
+  if (options.device) backend(*options.device);  // a missing GPU is an Error here
+  if (options.drop_last && plan.batches() == 0) {
+    warn(Warning::no_batches,
+         "{}: the {} rows do not fill one batch of {}, so with drop_last an epoch has no batches. Lower "
+         "batch_size, or leave drop_last off.",
+         plan.name, plan.samples, options.batch_size);
+  }
+  return std::make_shared<const LoaderPlan>(std::move(plan));
+}
+
+void require_place(const LoaderPlan& plan, std::int64_t epoch, std::int64_t batch) {
+  require(epoch >= 0, "{}::set_epoch: epoch {} is negative", plan.name, epoch);
+  require(batch >= 0 && batch <= plan.batches(), "{}::set_epoch: batch {} is not in an epoch of {} batches", plan.name,
+          batch, plan.batches());
+}
+
+std::shared_ptr<Epoch> start_epoch(std::shared_ptr<const LoaderPlan> plan, std::int64_t epoch, std::int64_t batch) {
+  return std::make_shared<Epoch>(std::move(plan), epoch, batch);
+}
+
+std::any take_batch(Epoch* epoch, std::int64_t batch) {
+  require(epoch != nullptr, "a loader's end() is not a batch: the pass has no more batches");
+  return epoch->take(batch);
+}
+
+void make_batch(const BatchRequest& request, const std::function<void(std::int64_t)>& read,
+                const std::function<void(std::vector<Tensor*>&)>& collate) {
+  const data::LoaderOptions& options = request.plan.options;
+  // A rank with no rows reads one sample all the same, to learn the shapes and dtypes of its empty tensors.
+  const std::vector<std::int64_t> indices = !options.collate_parts ? request.indices(0, request.rows)
+                                            : request.own > 0      ? request.indices(request.first_own, request.own)
+                                                                   : request.indices(0, 1);
+  // The caller's thread works as a worker's does: not even the number of threads can change a sample's bits.
+  const Scoped as_worker(task_context(), {.recording = false, .threads = 1, .task_depth = 1});
+  for (const std::int64_t index : indices) {
+    if (request.stopping) return;
+    task_context().generator = request.order.sample_stream(index);
+    try {
+      read(index);
+    } catch (...) {
+      rethrow_from(fmt::format("sample {}", index));
+    }
+  }
+  task_context().generator = request.order.batch_stream(request.batch).child(options.collate_parts ? options.rank : 0);
+  try {
+    std::vector<Tensor*> tensors;
+    collate(tensors);
+    for (Tensor* tensor : tensors) {
+      if (!tensor->defined()) continue;
+      *tensor = own_rows(*tensor, request, std::ssize(indices)).to(options.device.value_or("cpu"));
+    }
+  } catch (const SamplesDiffer& error) {
+    rethrow_from(error.position < indices.size() ? fmt::format("samples {} and {}", indices[0], indices[error.position])
+                                                 : fmt::format("batch {}", request.batch));
+  } catch (...) {
+    rethrow_from(fmt::format("batch {}", request.batch));
   }
 }
 
-void DataLoader::set_epoch(std::int64_t epoch, std::int64_t first_batch) {
-  require(epoch >= 0, "DataLoader::set_epoch: epoch {} is negative", epoch);
-  require(first_batch >= 0 && first_batch <= size(), "DataLoader::set_epoch: batch {} is not in an epoch of {} batches",
-          first_batch, size());
-  epoch_ = epoch;
-  first_batch_ = first_batch;
+namespace {
+
+// Rows of tensors in memory are picked a batch at a time, which is faster than a sample at a time.
+LoaderPlan plan_for(Tensor inputs, Tensor targets, data::LoaderOptions options) {
+  require(inputs.defined() && targets.defined(), "DataLoader: the inputs or the targets are undefined");
+  require(inputs.dim() > 0 && targets.dim() > 0 && inputs.size(0) == targets.size(0),
+          "DataLoader: inputs {} and targets {} need the same number of rows in dimension 0", inputs.shape(),
+          targets.shape());
+  require(options.workers == 0 || (!inputs.requires_grad() && !targets.requires_grad()),
+          "DataLoader: workers record no gradients, and the inputs or the targets require one. Leave workers at 0.");
+  const std::int64_t rows = inputs.size(0);
+  const auto make = [inputs = std::move(inputs), targets = std::move(targets)](const BatchRequest& request) {
+    const Tensor indices =
+        tensor(request.indices(request.first_own, request.own), {request.own}, {.device = inputs.device()});
+    const auto pick = [&](const Tensor& all) {
+      return index_select(all, 0, indices.to(all.device())).to(request.plan.options.device.value_or(all.device()));
+    };
+    return data::Batch{pick(inputs), pick(targets)};
+  };
+  return {"DataLoader", rows, options, make, /*lists_order=*/true};
 }
 
-std::int64_t DataLoader::size() const {
-  const bool short_batch = !options_.drop_last && inputs_.size(0) % options_.batch_size != 0;
-  return (inputs_.size(0) / options_.batch_size) + (short_batch ? 1 : 0);
-}
+}  // namespace
+}  // namespace shoal::detail
 
-DataLoader::Iterator DataLoader::begin() {
-  std::vector<std::int64_t> rows(static_cast<std::size_t>(inputs_.size(0)));
-  std::iota(rows.begin(), rows.end(), 0);
-  if (options_.shuffle) shuffle(rows, options_.seed, static_cast<std::uint64_t>(epoch_));
-  Iterator first;
-  first.loader_ = this;
-  first.order_ = tensor(rows, {inputs_.size(0)}, {.device = inputs_.device()});
-  first.batch_ = std::exchange(first_batch_, 0);
-  first.epoch_ = epoch_++;
-  return first;
-}
-
-DataLoader::Iterator DataLoader::end() const {
-  Iterator last;
-  last.loader_ = this;
-  last.batch_ = size();
-  return last;
-}
-
-Batch DataLoader::Iterator::operator*() const {
-  require(loader_ != nullptr && batch_ < loader_->size(), "DataLoader: the pass has no more batches");
-  const LoaderOptions& options = loader_->options_;
-  if (options.world_size > 1) {  // without shuffling, neither the seed nor the epoch changes a batch
-    detail::latest_batch() = {1, options.shuffle ? options.seed : 0, options.shuffle ? epoch_ : 0, batch_};
-  }
-  const std::int64_t start = batch_ * options.batch_size;
-  const std::int64_t count = std::min(options.batch_size, order_.size(0) - start);
-  const std::int64_t first = detail::items_before(options.rank, count, options.world_size);
-  const std::int64_t end = detail::items_before(options.rank + 1, count, options.world_size);
-  const Tensor rows = order_.narrow(0, start + first, end - first);
-  return {index_select(loader_->inputs_, 0, rows),
-          index_select(loader_->targets_, 0, rows.to(loader_->targets_.device()))};
-}
-
-DataLoader::Iterator& DataLoader::Iterator::operator++() {
-  ++batch_;
-  return *this;
-}
-
-}  // namespace shoal::data
+shoal::data::DataLoader::DataLoader(Tensor inputs, Tensor targets, LoaderOptions options)
+    : Loader(detail::plan_for(std::move(inputs), std::move(targets), options)) {}

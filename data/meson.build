@@ -1,3 +1,6 @@
-sources += files('file.cpp', 'idx.cpp', 'loader.cpp', 'npy.cpp', 'safetensors.cpp', 'stored_array.cpp')
-install_headers('files.h', 'loader.h', subdir: 'shoal/data')
+sources += files(
+  'collate.cpp', 'file.cpp', 'idx.cpp', 'input.cpp', 'loader.cpp', 'npy.cpp', 'order.cpp', 'prefetch.cpp',
+  'safetensors.cpp', 'scalar_log.cpp', 'stored_array.cpp', 'zip.cpp',
+)
+install_headers('collate.h', 'files.h', 'loader.h', 'scalar_log.h', subdir: 'shoal/data')
 subdir('csv')

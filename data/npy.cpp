@@ -1,9 +1,9 @@
 // NumPy's .npy format: a magic string, a version, a Python dict that describes the array, then its values.
 #include <charconv>
-#include <numeric>
 
 #include "data/parse.h"
 #include "data/stored_array.h"
+#include "data/zip.h"
 
 namespace shoal::detail {
 namespace {
@@ -60,45 +60,137 @@ std::string header_for(const Tensor& tensor) {
   return std::string(magic) + version_and_length + dict;
 }
 
-}  // namespace
-
-Tensor parse_npy(std::string_view bytes) {
-  require(!bytes.empty(), "the file is empty");
-  require(!bytes.starts_with("PK"), "this is a zip archive, such as an .npz. Unzip it, and read the .npy files in it.");
-  require(bytes.starts_with(magic), "this is not an .npy file: it starts with {}", excerpt(bytes.substr(0, 16)));
-  require(bytes.size() >= 12, "the file is cut short inside its header");
-  const int version = read_number<std::uint8_t>(&bytes[6]);
+StoredArray read_header(Reader& reader) {
+  const std::string start = reader.text(magic.size() + 2);
+  require(!start.empty(), "the file is empty");
+  if (!start.starts_with(magic)) fail("this is not an .npy file: it starts with {}", excerpt(start + reader.text(8)));
+  const auto next = [&](std::size_t count) {
+    std::string bytes = reader.text(count);
+    require(start.size() == 8 && bytes.size() == count, "the file is cut short inside its header");
+    return bytes;
+  };
+  std::string length = next(2);
+  const int version = read_number<std::uint8_t>(&start[6]);
   require(version >= 1 && version <= 3, "version {} of the format is unknown; 1 to 3 can be read", version);
-  const std::size_t start = version == 1 ? 10 : 12;
-  const std::size_t length =
-      version == 1 ? read_number<std::uint16_t>(&bytes[8]) : read_number<std::uint32_t>(&bytes[8]);
-  require(length <= bytes.size() - start, "the file is cut short inside its header");
-  const std::string_view header = bytes.substr(start, length);
-  const std::string_view values = bytes.substr(start + length);
+  length += version == 1 ? std::string(2, '\0') : next(2);
+  const std::string header = next(read_number<std::uint32_t>(length.data()));
 
   StoredArray array = parse_type(value_of(header, "descr"));
   array.sizes = parse_shape(value_of(header, "shape"));
   const std::string_view fortran_order = value_of(header, "fortran_order");
-  if (fortran_order.starts_with("False")) return array.decode(values);
-  require(fortran_order.starts_with("True"), "'fortran_order' is neither True nor False. The file is damaged.");
-  // A column-major array is the row-major one of the reversed shape, transposed.
-  std::ranges::reverse(array.sizes);
-  std::vector<std::int64_t> dims(array.sizes.size());
-  std::iota(dims.rbegin(), dims.rend(), 0);
-  return array.decode(values).permute(dims).contiguous();
+  array.column_major = fortran_order.starts_with("True");
+  require(array.column_major || fortran_order.starts_with("False"),
+          "'fortran_order' is neither True nor False. The file is damaged.");
+  return array;
 }
+
+bool is_zip(const Input& input) { return input.text(0, 2) == "PK"; }
+
+// An .npz is a zip archive of .npy files.
+std::string key_of(const ZipMember& member) {
+  require(member.name.ends_with(".npy"), "this zip archive is not an .npz: it holds {}", excerpt(member.name));
+  return member.name.substr(0, member.name.size() - 4);
+}
+
+Tensor read_member(const Input& input, const ZipMember& member) {
+  return naming_file("array", excerpt(key_of(member)), [&] {
+    Reader reader = member.open(input);
+    Tensor array = read_header(reader).decode(reader);
+    require(reader.checksum() == member.checksum, "its checksum is wrong. The file is damaged.");
+    return array;
+  });
+}
+
+Tensor read_only_array(const Input& input) {
+  if (!is_zip(input)) {
+    Reader reader(input);
+    return read_header(reader).decode(reader);
+  }
+  const std::vector<ZipMember> members = zip_members(input);
+  if (members.size() == 1) return read_member(input, members[0]);
+  for (const ZipMember& member : members) key_of(member);
+  fail("this .npz holds {} arrays. Read it with read_npz, which gives them by name.", members.size());
+}
+
+}  // namespace
+
+Tensor parse_npy(std::string_view bytes) { return read_only_array(Input(std::string(bytes))); }
+
+struct OpenNpy {
+  std::filesystem::path path;
+  Input input;
+  StoredArray array;
+  std::size_t start;  // of the values
+};
 
 }  // namespace shoal::detail
 
 namespace shoal::data {
 
+using detail::Input;
+using detail::naming_file;
+using detail::require;
+
 Tensor read_npy(const std::filesystem::path& path) {
-  return detail::naming_file("read_npy", path, [&] { return detail::parse_npy(detail::read_file(path)); });
+  return naming_file("read_npy", path, [&] { return detail::read_only_array(Input::open(path)); });
+}
+
+std::map<std::string, Tensor> read_npz(const std::filesystem::path& path, const std::vector<std::string>& keys) {
+  return naming_file("read_npz", path, [&] {
+    const Input input = Input::open(path);
+    require(detail::is_zip(input), "this is not an .npz file: it starts with {}", detail::excerpt(input.text(0, 16)));
+    std::map<std::string, detail::ZipMember> members;
+    for (const detail::ZipMember& member : zip_members(input)) members.insert_or_assign(detail::key_of(member), member);
+    std::map<std::string, Tensor> arrays;
+    for (const auto& [key, member] : detail::chosen(members, keys))
+      arrays.emplace(key, detail::read_member(input, member));
+    return arrays;
+  });
+}
+
+NpyFile::NpyFile(const std::filesystem::path& path) {
+  naming_file("NpyFile", path, [&] {
+    Input input = Input::open(path);
+    detail::Reader reader(input);
+    require(!detail::is_zip(input) && !reader.is_packed(),
+            "rows cannot be picked from an .npz or a gzipped file. Unpack it, or write it with numpy.save.");
+    const detail::StoredArray array = detail::read_header(reader);
+    array.require_bytes(reader.most_left());
+    require(!array.sizes.empty(), "it holds one number, and no rows. Read it with read_npy.");
+    const std::size_t start = input.size() - reader.most_left();
+    file_ = std::make_shared<const detail::OpenNpy>(detail::OpenNpy{path, std::move(input), array, start});
+  });
+}
+
+Shape NpyFile::shape() const { return file_->array.sizes; }
+
+Tensor NpyFile::rows(std::int64_t first, std::int64_t count) const {
+  return naming_file("NpyFile::rows", file_->path, [&] {
+    const auto& [path, input, whole, start] = *file_;
+    const std::int64_t all = whole.sizes[0];
+    require(first >= 0 && count >= 0 && count <= all - first, "{} rows from row {} on are not among its {}.", count,
+            first, all);
+    detail::StoredArray part = whole;
+    part.sizes[0] = 1;
+    const std::size_t row_bytes = part.bytes(), size = part.type.size;
+    part.sizes[0] = count;
+    if (!part.column_major) {
+      detail::Reader reader(input, start + (first * row_bytes), part.bytes());
+      return part.decode(reader);
+    }
+    std::string bytes;  // each column holds a stretch of the rows
+    for (std::size_t column = 0; bytes.size() < part.bytes(); ++column) {
+      bytes += input.text(start + (((column * all) + first) * size), count * size);
+    }
+    const Input gathered(std::move(bytes));
+    detail::Reader reader(gathered, 0, gathered.size());
+    return part.decode(reader);
+  });
 }
 
 void write_npy(const Tensor& tensor, const std::filesystem::path& path) {
-  detail::naming_file("write_npy", path, [&] {
-    detail::require(tensor.defined(), "the tensor is undefined");
+  naming_file("write_npy", path, [&] {
+    require(tensor.defined(), "the tensor is undefined");
     detail::AtomicFile file(path);
     file.write(detail::header_for(tensor));
     detail::write_values(tensor, file);

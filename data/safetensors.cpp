@@ -2,6 +2,7 @@
 // place, then the values with no gap between tensors.
 #include "nn/safetensors.h"
 
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <tuple>
 
@@ -102,9 +103,8 @@ std::string header_for(const std::vector<const StateDict::value_type*>& tensors)
   }
 }
 
-}  // namespace
-
-StateDict parse_safetensors(std::string_view bytes) {
+StateDict read_tensors(const Input& input, const std::vector<std::string>& keys) {
+  const std::string bytes = input.text(0, 64);
   require(!bytes.empty(), "the file is empty");
   if (bytes.size() < 9 || bytes[8] != '{') {
     require(!bytes.starts_with("PK") && !bytes.starts_with("\x80\x02"),
@@ -112,10 +112,10 @@ StateDict parse_safetensors(std::string_view bytes) {
     fail("this is not a safetensors file: it starts with {}", excerpt(bytes));
   }
   const auto length = read_number<std::uint64_t>(&bytes.front());
-  require(length <= std::min(bytes.size() - 8, longest_header),
-          "the header claims {} bytes in a file of {}. The file is cut short or damaged.", length, bytes.size());
-  std::vector<Entry> entries = parse_header(bytes.substr(8, length));
-  const std::string_view values = bytes.substr(8 + length);
+  require(length <= std::min(input.size() - 8, longest_header),
+          "the header claims {} bytes in a file of {}. The file is cut short or damaged.", length, input.size());
+  std::vector<Entry> entries = parse_header(input.text(8, length));
+  const std::size_t start = 8 + length, available = input.size() - start;
 
   // Tensors that tile the file exactly cannot take more memory than its size warrants.
   std::ranges::sort(entries, {}, [](const Entry& entry) { return std::tuple(entry.begin, entry.end); });
@@ -125,15 +125,50 @@ StateDict parse_safetensors(std::string_view bytes) {
             excerpt(entry.name), entry.begin, end);
     end = entry.end;
   }
-  require(end == values.size(), "the tensors need {} bytes but the file has {} for them. It is {}.", end, values.size(),
-          end > values.size() ? "cut short" : "damaged");
+  require(end == available, "the tensors need {} bytes but the file has {} for them. It is {}.", end, available,
+          end > available ? "cut short" : "damaged");
 
+  std::map<std::string, const Entry*> by_name;
+  for (const Entry& entry : entries) by_name.emplace(entry.name, &entry);
   StateDict state;
-  for (const Entry& entry : entries) {
-    state.emplace(entry.name, entry.array.decode(values.substr(entry.begin, entry.end - entry.begin)));
+  for (const auto& [name, entry] : chosen(std::move(by_name), keys)) {
+    Reader values(input, start + entry->begin, entry->end - entry->begin);
+    state.emplace_hint(state.end(), name, entry->array.decode(values));
   }
   return state;
 }
+
+// A model in several files has an index, whose "weight_map" gives the file of each key.
+StateDict read_by_index(const std::filesystem::path& index, const std::vector<std::string>& keys) {
+  const Json json = Json::parse(read_file(index), nullptr, /*allow_exceptions=*/false);
+  const auto map = json.find("weight_map");
+  require(map != json.end() && map->is_object() && std::all_of(map->begin(), map->end(), std::mem_fn(&Json::is_string)),
+          "this is not a model's index, which is JSON with a \"weight_map\" from keys to files.");
+  std::map<std::filesystem::path, std::vector<std::string>> keys_by_file;
+  for (const auto& [key, file] : chosen(map->get<std::map<std::string, std::string>>(), keys)) {
+    require(file.find('/') == std::string::npos, "{} is not the name of a file beside the index.", excerpt(file));
+    keys_by_file[index.parent_path() / file].push_back(key);
+  }
+  StateDict state;
+  for (const auto& part : keys_by_file) {
+    state.merge(
+        naming_file("its part", part.first, [&] { return read_tensors(Input::open(part.first), part.second); }));
+  }
+  return state;
+}
+
+StateDict read_model(std::filesystem::path path, const std::vector<std::string>& keys) {
+  if (std::error_code ignored; is_directory(path, ignored)) {
+    path /= "model.safetensors";
+    if (!exists(path, ignored)) path += ".index.json";
+    require(exists(path, ignored), "the folder has neither model.safetensors nor model.safetensors.index.json.");
+  }
+  return path.string().ends_with(".index.json") ? read_by_index(path, keys) : read_tensors(Input::open(path), keys);
+}
+
+}  // namespace
+
+StateDict parse_safetensors(std::string_view bytes) { return read_tensors(Input(std::string(bytes)), {}); }
 
 }  // namespace shoal::detail
 
@@ -159,8 +194,14 @@ void save(const StateDict& state, const std::filesystem::path& path) {
 }
 
 StateDict load(const std::filesystem::path& path) {
-  return detail::naming_file("load", path, [&] { return detail::parse_safetensors(detail::read_file(path)); });
+  return detail::naming_file("load", path, [&] { return detail::read_model(path, {}); });
 }
+
+template <class>
+StateDict load_file(const std::filesystem::path& path, ReadOptions options) {
+  return detail::naming_file("load_file", path, [&] { return detail::read_model(path, options.keys); });
+}
+template StateDict load_file(const std::filesystem::path&, ReadOptions);
 
 StateDict add_prefix(const std::string& prefix, const StateDict& state) {
   StateDict result;

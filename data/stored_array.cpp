@@ -4,11 +4,15 @@
 #include <cmath>
 #include <limits>
 #include <memory>
+#include <numeric>
 #include <span>
 #include <utility>
 
+#include "engine/allocator.h"
+#include "engine/backend.h"
+#include "engine/copy.h"
 #include "engine/dtype_table.h"
-#include "ops/create.h"
+#include "engine/tensor_impl.h"
 
 namespace shoal::detail {
 namespace {
@@ -30,49 +34,70 @@ std::int64_t from_uint64(std::uint64_t value) {
   return static_cast<std::int64_t>(value);
 }
 
-// Not a std::vector, which would pack bools.
-template <class T>
-auto buffer(std::size_t count) {
-  return std::make_unique_for_overwrite<T[]>(count);
-}
+// Numbers pass between a file and a tensor in pieces of at most this many, so that neither is ever held twice.
+constexpr std::int64_t piece_size = 1 << 18;
 
-template <class Stored, class T, auto convert = [](Stored value) { return static_cast<T>(value); }>
-Tensor decode_as(const StoredArray& array, std::string_view data) {
-  const std::size_t count = data.size() / sizeof(Stored);
-  const auto values = buffer<T>(count);
-  for (std::size_t i = 0; i < count; ++i) {
-    values[i] = convert(read_number<Stored>(&data[i * sizeof(Stored)], array.order));
+// Visits views that make up the tensor, in row-major order.
+void each_piece(const Tensor& tensor, FunctionRef<void(const Tensor&)> visit) {
+  if (tensor.numel() == 0) return;
+  if (tensor.numel() <= piece_size) return visit(tensor);
+  const std::int64_t rows = tensor.size(0), together = piece_size / (tensor.numel() / rows);
+  for (std::int64_t row = 0; row < rows; row += std::max<std::int64_t>(together, 1)) {
+    together == 0 ? each_piece(tensor[row], visit) : visit(tensor.narrow(0, row, std::min(together, rows - row)));
   }
-  return tensor(std::span<const T>(values.get(), count), array.sizes);
 }
 
-template <class T>
-void write_as(const Tensor& tensor, AtomicFile& file) {
-  const auto count = static_cast<std::size_t>(tensor.numel());
-  const auto values = buffer<T>(count);
-  tensor.copy_to(std::span<T>(values.get(), count));
-  file.write({reinterpret_cast<const char*>(values.get()), count * sizeof(T)});
+// Room for a piece of the tensor, at `size` bytes a number.
+auto buffer_for(const Tensor& tensor, std::size_t size) {
+  return std::make_unique_for_overwrite<char[]>(static_cast<std::size_t>(std::min(tensor.numel(), piece_size)) * size);
 }
 
 struct Codec {
   StoredType type;
-  Tensor (*decode)(const StoredArray&, std::string_view);
+  DType dtype;
+  void (*convert)(std::span<const char> stored, std::endian order, void* values);
 };
+
+template <class Stored, class T, auto convert = [](Stored value) { return static_cast<T>(value); }>
+constexpr Codec codec(StoredType::Kind kind) {
+  return {{kind, sizeof(Stored)}, dtype_of<T>, [](std::span<const char> stored, std::endian order, void* values) {
+            for (std::size_t i = 0; i < stored.size() / sizeof(Stored); ++i) {
+              static_cast<T*>(values)[i] = convert(read_number<Stored>(&stored[i * sizeof(Stored)], order));
+            }
+          }};
+}
+
 constexpr std::array codecs{
-    Codec{{StoredType::boolean, 1}, decode_as<std::uint8_t, bool>},
-    Codec{{StoredType::unsigned_integer, 1}, decode_as<std::uint8_t, std::uint8_t>},
-    Codec{{StoredType::unsigned_integer, 2}, decode_as<std::uint16_t, std::int64_t>},
-    Codec{{StoredType::unsigned_integer, 4}, decode_as<std::uint32_t, std::int64_t>},
-    Codec{{StoredType::unsigned_integer, 8}, decode_as<std::uint64_t, std::int64_t, from_uint64>},
-    Codec{{StoredType::signed_integer, 1}, decode_as<std::int8_t, std::int64_t>},
-    Codec{{StoredType::signed_integer, 2}, decode_as<std::int16_t, std::int64_t>},
-    Codec{{StoredType::signed_integer, 4}, decode_as<std::int32_t, std::int64_t>},
-    Codec{{StoredType::signed_integer, 8}, decode_as<std::int64_t, std::int64_t>},
-    Codec{{StoredType::bfloat, 2}, decode_as<std::uint16_t, float, from_bfloat16>},
-    Codec{{StoredType::floating, 2}, decode_as<std::uint16_t, float, from_float16>},
-    Codec{{StoredType::floating, 4}, decode_as<float, float>},
-    Codec{{StoredType::floating, 8}, decode_as<double, double>},
+    codec<std::uint8_t, bool>(StoredType::boolean),
+    codec<std::uint8_t, std::uint8_t>(StoredType::unsigned_integer),
+    codec<std::uint16_t, std::int64_t>(StoredType::unsigned_integer),
+    codec<std::uint32_t, std::int64_t>(StoredType::unsigned_integer),
+    codec<std::uint64_t, std::int64_t, from_uint64>(StoredType::unsigned_integer),
+    codec<std::int8_t, std::int64_t>(StoredType::signed_integer),
+    codec<std::int16_t, std::int64_t>(StoredType::signed_integer),
+    codec<std::int32_t, std::int64_t>(StoredType::signed_integer),
+    codec<std::int64_t, std::int64_t>(StoredType::signed_integer),
+    codec<std::uint16_t, float, from_bfloat16>(StoredType::bfloat),
+    codec<std::uint16_t, float, from_float16>(StoredType::floating),
+    codec<float, float>(StoredType::floating),
+    codec<double, double>(StoredType::floating),
 };
+
+const Codec& codec_for(StoredType type) {
+  const auto* found = std::ranges::find(codecs, type, &Codec::type);
+  require(found != codecs.end(), "numbers of {} bytes are not supported. Save the array as float32.", type.size);
+  return *found;
+}
+
+Tensor room_for(const Shape& shape, DType dtype) try {
+  return empty(shape, dtype, current_device());
+} catch (const OutOfMemory&) {
+  throw OutOfMemory(fmt::format(
+      "out of memory on {}: {} {} needs {}, with {} in use. Read a part: rows with data::NpyFile, or chosen keys with "
+      "load_file.",
+      current_device(), dtype, shape, bytes_text(static_cast<std::size_t>(count_elements(shape)) * size_of(dtype)),
+      bytes_text(memory_stats(current_device()).allocated)));
+}
 
 }  // namespace
 
@@ -92,29 +117,45 @@ std::size_t StoredArray::bytes() const {
   return std::ranges::count(sizes, 0) > 0 ? 0 : static_cast<std::size_t>(count) * type.size;
 }
 
-Tensor StoredArray::decode(std::string_view data) const {
-  const auto* codec = std::ranges::find(codecs, type, &Codec::type);
-  require(codec != codecs.end(), "numbers of {} bytes are not supported. Save the array as float32.", type.size);
+void StoredArray::require_bytes(std::size_t available) const {
+  codec_for(type);
   const std::size_t needed = bytes();
-  require(data.size() >= needed, "shape {} needs {} bytes but there are only {}. The file is cut short or damaged.",
-          Shape(sizes), needed, data.size());
-  require(data.size() == needed, "shape {} needs {} bytes but more follow. The file is damaged.", Shape(sizes), needed);
-  return codec->decode(*this, data);
+  require(available >= needed, "shape {} needs {} bytes but there are only {}. The file is cut short or damaged.",
+          Shape(sizes), needed, available);
+  require(available == needed, "shape {} needs {} bytes but more follow. The file is damaged.", Shape(sizes), needed);
+}
+
+Tensor StoredArray::decode(Reader& values) const {
+  const Codec& codec = codec_for(type);
+  require_bytes(values.is_packed() ? std::min(values.most_left(), bytes()) : values.most_left());
+  Tensor result = room_for(sizes, codec.dtype);
+  // A column-major array is the row-major one with its dimensions reversed.
+  std::vector<std::int64_t> dims(sizes.size());
+  std::iota(dims.rbegin(), dims.rend(), 0);
+  const bool as_stored =
+      type == stored_type(codec.dtype) && order == std::endian::native && codec.dtype != DType::boolean;
+  const auto stored = buffer_for(result, type.size), converted = buffer_for(result, size_of(codec.dtype));
+  std::size_t done = 0;
+  each_piece(column_major ? result.permute(dims) : result, [&](const Tensor& piece) {
+    const std::span bytes(stored.get(), static_cast<std::size_t>(piece.numel()) * type.size);
+    const std::size_t count = values.read(bytes);
+    done += count;
+    if (count < bytes.size()) require_bytes(done);
+    if (!as_stored) codec.convert(bytes, order, converted.get());
+    const char* numbers = as_stored ? stored.get() : converted.get();
+    if (is_contiguous(piece)) return backend(piece.device()).upload(piece, numbers);
+    copy_into(piece, from_host(numbers, piece.shape(), piece.dtype(), piece.device()));
+  });
+  require_bytes(done + values.text(1).size());  // asking for more also reaches gzip's checksum
+  return result;
 }
 
 void write_values(const Tensor& tensor, AtomicFile& file) {
-  switch (tensor.dtype()) {
-    case DType::float32:
-      return write_as<float>(tensor, file);
-    case DType::float64:
-      return write_as<double>(tensor, file);
-    case DType::int64:
-      return write_as<std::int64_t>(tensor, file);
-    case DType::uint8:
-      return write_as<std::uint8_t>(tensor, file);
-    case DType::boolean:
-      return write_as<bool>(tensor, file);
-  }
+  const auto values = buffer_for(tensor, size_of(tensor.dtype()));
+  each_piece(constant_of(tensor), [&](const Tensor& piece) {
+    to_host(values.get(), piece.dtype(), piece);
+    file.write({values.get(), byte_size(piece)});
+  });
 }
 
 }  // namespace shoal::detail

@@ -29,6 +29,8 @@ struct ThreadContext : detail::TaskContext {
 // they first need one, and take nothing from the main thread's generator.
 std::atomic<std::uint64_t> main_seed = 0, derived_streams = 0;
 
+std::atomic<int> process_rank = 0;
+
 bool leads_new_threads() { return task_context().task_depth == 0 && on_main_thread(); }
 
 void restart(const detail::Generator& generator, std::uint64_t streams) {
@@ -50,6 +52,9 @@ detail::Generator& detail::generator() {
     context.generator = Generator{.key = main_seed, .forks = derived_streams++}.child(no_task);
   return context.generator;
 }
+
+void detail::set_process_rank(int rank) { process_rank = rank; }
+bool detail::is_rank_zero() { return process_rank == 0 && task_context().rank == 0; }
 
 Device current_device() { return task_context().device; }
 

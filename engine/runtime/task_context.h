@@ -35,6 +35,7 @@ struct TaskContext {
   bool replaying = false;          // a checkpoint's second run: forward must not change any state again
   std::shared_ptr<Scope> scope{};  // the innermost
   std::uint64_t clock = 0;         // the sequence number of the latest node
+  int rank = 0;                    // among ranks that are threads
 
   // The task's own.
   Device device = "cpu";
@@ -46,7 +47,7 @@ struct TaskContext {
   Pass* pass = nullptr;              // the backward pass whose nodes this thread is running
 
   TaskContext for_task(Device own_device, Generator stream, int share_of_threads) const {
-    return {recording, in_backward, replaying,        scope,         clock, own_device,
+    return {recording, in_backward, replaying,        scope,         clock, rank, own_device,
             stream,    false,       share_of_threads, task_depth + 1};
   }
 };
@@ -54,6 +55,11 @@ struct TaskContext {
 TaskContext& task_context();
 // This thread's generator. Use it, not the member, to draw, to fork or to keep a place.
 Generator& generator();
+
+// This process's rank, once it has joined a job.
+void set_process_rank(int rank);
+// Whether this is the one of a job's ranks that writes logs, be they threads or processes.
+bool is_rank_zero();
 
 // Gives a variable another value while it lives.
 template <class T>

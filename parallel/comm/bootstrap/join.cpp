@@ -145,6 +145,7 @@ ProcessGroup init_process_group(GroupOptions options) {
       static_cast<void>(std::fflush(stdout));
       static_cast<void>(std::setvbuf(stdout, nullptr, _IOLBF, 0));
     }
+    set_process_rank(placement.rank);
     group = placement.world_size == 1 ? join_alone(placement, options) : join_processes(placement, options);
   } catch (const Error& error) {
     fail("init_process_group: {}", error.what());
@@ -161,6 +162,7 @@ void spawn(const std::vector<Device>& devices, std::function<void(ProcessGroup&)
   const auto controls = thread_controls(static_cast<int>(devices.size()), options.timeout);
   RunningRanks running(static_cast<int>(devices.size()));
   const auto run_rank = [&](std::size_t rank) {
+    task_context().rank += static_cast<int>(rank);  // a job inside another's rank 1 has no rank 0
     Control& control = *controls[rank];
     std::shared_ptr<Group> group;
     const auto leave = [&](const std::string& reason) {
