@@ -9,6 +9,8 @@ dependencies:
   - python>=3.11
   - fmt
   - zlib
+  - libpng
+  - libjpeg-turbo
   - nlohmann_json
   - cli11
   - doctest

@@ -37,6 +37,7 @@ subdir('ops')
 subdir('nn')
 subdir('optim')
 subdir('data')
+subdir('data/images')
 subdir('parallel')
 install_headers('shoal.h', subdir: 'shoal')
 
@@ -69,6 +70,7 @@ subdir('cmake')
 
 summary('oneDNN', onednn_dep.found() ? 'yes' : 'no; convolutions and large products on the CPU will be slow')
 summary('Gloo', gloo_dep.found() ? 'yes' : 'no; CPU ranks can be threads, but not processes')
+summary('Images', have_images ? 'yes' : 'no; reading and writing PNG and JPEG needs libpng and TurboJPEG')
 
 subdir('engine/cuda')
 if have_cuda

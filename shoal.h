@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/files.h"
+#include "data/images/images.h"
 #include "data/loader.h"
 #include "data/scalar_log.h"
 #include "engine/autograd.h"
