@@ -10,6 +10,7 @@ namespace shoal::detail {
 
 Tensor parse_idx(std::string_view bytes);
 Tensor parse_npy(std::string_view bytes);
-data::Table parse_csv(std::string bytes, const data::CsvOptions& options = {});
+// `rounded` gets a sentence on the first whole number that the dtype changed, if there is one.
+data::Table parse_csv(std::string bytes, const data::CsvOptions& options = {}, std::string* rounded = nullptr);
 
 }  // namespace shoal::detail

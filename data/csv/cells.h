@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -158,6 +159,18 @@ inline std::optional<Number> parse_number(std::string_view cell) {
   const auto value = parse_plain_number(cell);
   if (!value) return std::nullopt;
   return Number{negative ? -*value : *value, comma != std::string_view::npos};
+}
+
+inline bool is_missing_mark(std::string_view cell) {
+  constexpr std::array<std::string_view, 5> marks{"NA", "N/A", "n/a", "#N/A", "NULL"};
+  return std::ranges::count(marks, cell) > 0;
+}
+
+// A cell's text, with each doubled quote made single.
+inline std::string unescaped(std::string_view cell) {
+  std::string text;
+  for (std::size_t i = 0; i < cell.size(); i += cell.substr(i).starts_with("\"\"") ? 2 : 1) text += cell[i];
+  return text;
 }
 
 // The line, from 1, on which `part` of `text` starts.

@@ -45,10 +45,7 @@ struct SeparatorScore {
 };
 
 // A missing value counts, so that a row of them is not taken for a header.
-bool stands_for_number(std::string_view cell) {
-  constexpr std::array<std::string_view, 5> missing{"NA", "N/A", "n/a", "#N/A", "NULL"};
-  return parse_number(cell) || std::ranges::count(missing, cell) > 0;
-}
+bool stands_for_number(std::string_view cell) { return parse_number(cell) || is_missing_mark(cell); }
 
 // The first rows as one separator cuts them.
 struct Sample {
@@ -150,10 +147,7 @@ bool is_header(const Sample& sample, std::size_t index) {
 
 std::vector<std::string> names_in(const Row& row) {
   std::vector<std::string> names;
-  for (const std::string_view cell : row.cells) {
-    std::string& name = names.emplace_back();
-    for (std::size_t i = 0; i < cell.size(); i += cell.substr(i).starts_with("\"\"") ? 2 : 1) name += cell[i];
-  }
+  for (const std::string_view cell : row.cells) names.push_back(unescaped(cell));
   return names;
 }
 
@@ -212,6 +206,7 @@ Layout find_layout(std::string_view text, const data::CsvOptions& options) {
     layout.names.emplace(layout.names.begin());
   }
   if (!layout.has_header) layout.names.resize(sample.width());
+  if (!layout.has_header && first == 0) layout.body = text;  // the empty rows above may be missing values
   // "Unnamed: 0" is what an index is called once pandas has read the file and saved it again.
   layout.has_index =
       layout.has_header && layout.names.size() > 1 && (layout.names[0].empty() || layout.names[0] == "Unnamed: 0");

@@ -1,2 +1,2 @@
-sources += files('layout.cpp', 'read.cpp')
+sources += files('layout.cpp', 'read.cpp', 'text_columns.cpp')
 install_headers('table.h', subdir: 'shoal/data/csv')

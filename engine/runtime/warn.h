@@ -21,6 +21,7 @@ namespace shoal::detail {
   X(same_data)            \
   X(reshape_copied)       \
   X(no_batches)           \
+  X(rounded_integer)      \
   X(slow_convolution)
 
 #define SHOAL_NAME(name) name,

@@ -1,11 +1,13 @@
 // read_csv on one table as many programs save it, and on files that it must refuse rather than misread.
 #include <doctest/doctest.h>
 
+#include <limits>
 #include <random>
 #include <string>
 #include <vector>
 
 #include "shoal.h"
+#include "tests/check.h"
 #include "tests/scratch.h"
 
 namespace shoal::data {
@@ -14,6 +16,7 @@ namespace {
 using Names = std::vector<std::string>;
 using Values = std::vector<float>;
 using namespace std::string_literals;
+constexpr double nan = std::numeric_limits<double>::quiet_NaN();
 
 Table read(std::string_view text, const CsvOptions& options = {}) { return read_csv(Scratch().holding(text), options); }
 
@@ -69,6 +72,7 @@ TEST_CASE("re-saved variants of a table give the clean file's result") {
 }
 
 TEST_CASE("numbers of any length are those of strtod") {
+  const test::Allow long_numbers("rounded_integer");
   std::mt19937 random(1);
   std::string text = "a,b\n";
   Values values;
@@ -141,6 +145,83 @@ TEST_CASE("a cell that is not a number is an Error with its line and column") {
   check_refused("a,b\n1,2\ninf,4\n", "beyond the range of float32");
   check_refused("a,b\n1,2\n1e39,4\n", "beyond the range of float32");
   check_refused("a,b\ncm,kg\n1,2\n", "line 2, column 1");
+}
+
+TEST_CASE("missing cells are kept as NaN on request") {
+  const auto kept = [](const std::string& text) { return read(text, {.keep_missing = true}).values.flatten(); };
+  for (const char* cell : {"", "\"\"", " ", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "nan", "?"}) {
+    CAPTURE(cell);
+    CHECK_CLOSE(kept("a,b\n1,"s + cell + "\n" + cell + ",4\n5,6\n"), tensor({1., nan, nan, 4., 5., 6.}));
+    check_refused("a,b\n1,2\n3,"s + cell + "\n", "set the keep_missing option");
+  }
+  CHECK_CLOSE(kept("a;b\n1,5;2\n\n;\n3;4\n"), tensor({1.5, 2., nan, nan, 3., 4.}));
+  check_refused("a,b\n1,2\n3,x\n", "line 3, column 2", {.keep_missing = true});
+  check_refused("a,b\n1,2\n3,inf\n", "beyond the range", {.keep_missing = true});
+  check_refused("a,b\n1,2\n3,4\n5\n", "line 4 has 1 cell", {.keep_missing = true});
+
+  SUBCASE("a pair of quotes in a single column is one, and a blank line is not") {
+    CHECK_CLOSE(kept("x\n1\n\"\"\n\n3\n"), tensor({1., nan, 3.}));
+    CHECK_CLOSE(kept("x\r\n\"\"\r\n2\r\n\"\""), tensor({nan, 2., nan}));
+    CHECK_CLOSE(kept("\"\"\n2\n3\n"), tensor({nan, 2., 3.}));
+    check_refused("x\n1\n\"\"\n3\n", R"(line 3, column 1 ("x"): the cell is empty)");
+  }
+}
+
+TEST_CASE("float64 keeps what float32 rounds, and a changed whole number is a warning") {
+  const CsvOptions wide{.dtype = DType::float64};
+  const Table table = read("a,b\n20240101,0.1\n-1700000001,1e39\n", wide);
+  CHECK(table.values.dtype() == DType::float64);
+  CHECK(table.values.to_vector<double>() == std::vector{20240101., 0.1, -1700000001., 1e39});
+  check_refused("a\n1\n", "float32 or float64, not int64", {.dtype = DType::int64});
+
+  CHECK_ERROR(read("a,day\n1,2\n3,20240101\n"), "read_csv: ", R"(line 3, column 2 ("day"))", "into 20240100", "float64",
+              "rounded_integer");
+  for (const char* cell : {"16777217", "-16777217.0", "1.700000001e+09", "1700000000000000001"}) {
+    check_refused("a\n"s + cell, "rounded_integer");
+  }
+  check_refused("a\n9007199254740993\n", "into 9007199254740992", wide);
+  CHECK_NOTHROW(read("a\n16777216\n16777218\n18014398509481984\n6.02e23\n20240101.5\n"));
+  const test::Allow meant("rounded_integer");
+  check_table("a\n20240101\n", {"a"}, {20240100});
+}
+
+TEST_CASE("a text column is read as indices into its sorted values") {
+  Categories categories;
+  const CsvOptions options{.keep_missing = true, .categories = &categories};
+  const Table first = read("town;n;size\nRome;1,5;S\n\"Le \"\"Mans\"\"\";2;7\nRome;3;L\nNA;;\n", options);
+  CHECK(categories == Categories{{"town", {"Le \"Mans\"", "Rome"}}, {"size", {"7", "L", "S"}}});
+  CHECK_CLOSE(first.values.flatten(), tensor({1., 1.5, 2., 0., 2., 0., 1., 3., 1., nan, nan, nan}));
+
+  SUBCASE("a second file keeps the indices of the first") {
+    check_table("town,n\nRome,1\nOslo,2\nBern,3\n", {"town", "n"}, {1, 1, 3, 2, 2, 3}, options);
+    CHECK(categories["town"] == Names{"Le \"Mans\"", "Rome", "Bern", "Oslo"});
+  }
+  SUBCASE("a column of mostly numbers is text only if it is listed") {
+    const std::string text = "town,rooms\nOslo,2\nOslo,3+\nOslo,1\n";
+    check_refused(text, R"(line 3, column 2 ("rooms"): "3+" is not a number, though most)", options);
+    CHECK(categories["town"].size() == 2);
+    categories = {{"rooms", {}}};
+    check_table(text, {"town", "rooms"}, {0, 1, 0, 2, 0, 0}, options);
+  }
+  SUBCASE("faults are not taken for categories") {
+    check_refused("a,b\n\"1,234.5\",5\n\"2,345.5\",6\n", "without thousands separators", options);
+    check_refused("a,b\nx,1\ny,2\nz\n", "line 4 has 1 cell", options);
+    check_refused("a,a,b\nx,1,2\n", "several columns are named", options);
+    check_refused("a,b\nx,1\n,2\n", "the cell is empty", {.categories = &categories});
+    categories = {{"zip", {}}};
+    check_refused("a,b\n1,2\n", R"(no columns are named "zip")", options);
+    check_refused("Zip,b\n1,2\n", R"(is spelled "Zip")", options);
+  }
+}
+
+TEST_CASE("an Error names all text columns at once, and calls a date a date") {
+  const std::string text = "a,b,c,d\nx,1,,u\ny,2,v,w\n";
+  check_refused(text, R"(There is text in "a", "c", "d":)");
+  check_refused(text, R"(There is text in "d":)", {.columns = {"b", "d"}});
+  for (const char* date : {"31.01.2024", "1.2.24", "2024-01-31", "01/31/2024", "31.01.2024 12:30"}) {
+    check_refused("day;x\n"s + date + ";1,5\n" + date + ";2\n", "is a date, not a number");
+  }
+  check_refused("a;b\n1.234.567;5\n", "without thousands separators");
 }
 
 TEST_CASE("a row of the wrong length is never skipped") {
