@@ -17,6 +17,7 @@ using Handle = std::unique_ptr<void, decltype(&tjDestroy)>;
 
 enum Marker { baseline = 0xC0, extended = 0xC1, end_of_image = 0xD9, start_of_scan = 0xDA, app0 = 0xE0, app1 = 0xE1 };
 
+// The low bits of such a marker tell how the pixels are compressed.
 bool starts_frame(int marker) { return marker >> 4 == 0xC && marker != 0xC4 && marker != 0xC8 && marker != 0xCC; }
 
 void require_whole(bool whole) { require(whole, "the JPEG data is cut short. Fetch the file again, or remove it."); }
@@ -59,6 +60,7 @@ Jpeg read_segments(std::string_view bytes) {
     jpeg.tidied += segment;
     if (starts_frame(marker) && frame == 0 && body.size() >= 6) {
       frame = marker;
+      require((frame & 7) < 3, "this JPEG is lossless or hierarchical, and those are not read. Convert it to PNG.");
       jpeg.bits = static_cast<std::uint8_t>(body[0]);
       jpeg.height = number16(body, 1);
       jpeg.width = number16(body, 3);

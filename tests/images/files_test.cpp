@@ -115,6 +115,8 @@ TEST_CASE("a file of another kind is an Error that says what it is") {
   std::string deep = bytes_of(image_file("grey.jpg"));
   deep[deep.find("\xFF\xC0") + 4] = 12;
   CHECK_ERROR(read_image(folder.holding(deep)), "12 bits");
+  deep[deep.find("\xFF\xC0") + 1] = '\xC3';
+  CHECK_ERROR(read_image(folder.holding(deep)), "lossless");
 }
 
 TEST_CASE("an image past the limit is refused before memory is taken for it") {

@@ -86,7 +86,7 @@ def variants() -> dict[str, bytes]:
 
 def main() -> None:
     (HERE / "files").mkdir(exist_ok=True)
-    arrays = {}
+    arrays: dict[str, NDArray[np.uint8]] = {}
     for name, data in variants().items():
         (HERE / "files" / name).write_bytes(data)
         arrays |= {f"{channels}/{name}": array for channels, array in decoded(data).items()}
