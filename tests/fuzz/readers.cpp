@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "data/images/codecs.h"
 #include "data/parse.h"
 #include "data/safetensors_parse.h"
 #include "parallel/trace/files.h"
@@ -28,9 +29,20 @@ std::int64_t intervals_read(std::string_view bytes) {
   return std::ssize(whole.intervals);
 }
 
+// A few bytes can hold many pixels, so an image is held to its limit instead.
+void read_image(std::string_view bytes) {
+  const shoal::data::ImageOptions options{static_cast<shoal::data::ImageChannels>(bytes.size() % 3), 1 << 16};
+  const shoal::Tensor image = shoal::detail::parse_image(bytes, options);
+  expect(image.numel() > 0 && image.size(0) <= 4 && image.size(1) * image.size(2) <= options.max_pixels);
+}
+
 std::int64_t elements_read(std::string_view reader, std::string_view bytes) {
   using namespace shoal::detail;
   if (reader == "idx") return parse_idx(bytes).numel() / (bytes.starts_with('\x1F') ? 1032 : 1);  // deflate's limit
+  if (reader == "image") {
+    read_image(bytes);
+    return 0;
+  }
   if (reader == "trace") return intervals_read(bytes);
   if (reader == "npy") return parse_npy(bytes).numel();
   if (reader == "safetensors") {
