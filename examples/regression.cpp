@@ -4,22 +4,23 @@
 //   regression --csv houses.csv --target price
 #include <fmt/ranges.h>
 #include <shoal.h>
-#include <strings.h>
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "examples/design.h"
 #include "examples/example.h"
+#include "examples/whitening.h"
 
 using namespace shoal;
 
 namespace {
 
 constexpr int most_epochs = 30'000;
-constexpr double tolerance = 1e-5;
 // Momentum swings the loss, and at the turn of a swing it stands still for an epoch or two.
 constexpr int calm_epochs = 10;
 
@@ -27,14 +28,13 @@ constexpr int calm_epochs = 10;
 enum class Until { loss_change, gradient };
 
 // Fits y [rows, 1] to x [rows, features].
-nn::Linear fit(const Tensor& x, const Tensor& y, const std::vector<Device>& devices, Until until) {
+nn::Linear fit(const Tensor& x, const Tensor& y, const std::vector<Device>& devices, const optim::SGDOptions& sgd,
+               Until until, double tolerance) {
   nn::Linear model(x.size(1), 1);
-  // From zero, columns that repeat each other end with equal shares.
+  model.to(x.dtype());
   for (const Tensor& parameter : model.parameters()) nn::init::constant_(parameter, 0);
   parallel::DataParallel replicas(model, devices);
-  // With over a hundred features that move together, steps of 0.01 would overshoot.
-  const double lr = std::min(0.01, 1.0 / static_cast<double>(x.size(1)));
-  optim::SGD optimizer(model.parameters(), {.lr = lr, .momentum = 0.95});
+  optim::SGD optimizer(model.parameters(), sgd);
 
   constexpr double infinity = std::numeric_limits<double>::infinity();
   double last_loss = infinity;
@@ -54,7 +54,7 @@ nn::Linear fit(const Tensor& x, const Tensor& y, const std::vector<Device>& devi
   }
   fmt::print("{} rows, {} features: {} epochs, {:.3f} ms per epoch\n", x.size(0), x.size(1), epochs,
              1000 * stopwatch.seconds() / epochs);
-  if (calm < calm_epochs) fmt::print("The fit has not settled. Do some columns nearly repeat others?\n");
+  if (calm < calm_epochs) fmt::print("The fit has not settled, so no digit below is certain.\n");
   return model;
 }
 
@@ -66,58 +66,60 @@ void fit_known_coefficients(std::int64_t rows, const std::vector<Device>& device
   const Tensor coefficients = randn({1, features});
   const Tensor x = randn({rows, features});
   const Tensor y = linear(x, coefficients) + intercept + (noise * randn({rows, 1}));
-  nn::Linear model = fit(x, y, devices, Until::loss_change);
+  nn::Linear model = fit(x, y, devices, {.lr = 0.01, .momentum = 0.95}, Until::loss_change, 1e-5);
   fmt::print("loss {:.5f} (the noise alone gives {:.5f})\n", mse_loss(model(x), y).item(), noise * noise);
   fmt::print("largest error in a coefficient {:.5f}, in the intercept {:.5f}\n",
              amax(abs(model.weight - coefficients)).item(), std::abs(model.bias.item() - intercept));
 }
 
-// Where the target is among the columns: under its exact name, or else in another case.
-std::int64_t find_target(const std::vector<std::string>& columns, const std::string& target) {
-  const bool exact = std::ranges::count(columns, target) > 0;
-  const auto matches = [&](const std::string& name) {
-    return exact ? name == target : strcasecmp(name.c_str(), target.c_str()) == 0;
-  };
-  if (std::ranges::count_if(columns, matches) == 1) return std::ranges::find_if(columns, matches) - columns.begin();
-  throw Error(fmt::format("--target must name one column, and \"{}\" does not. The columns are: {}", target,
-                          fmt::join(columns, ", ")));
+// Up to five digits: those that are the same for every value within `error`.
+void print_coefficient(double value, double error, const std::string& name) {
+  if (std::abs(value) <= error) return fmt::print("{:>12}  {} (to within {:.0e})\n", 0, name, std::abs(value) + error);
+  for (int digits = 5; digits > 0; --digits) {
+    if (fmt::format("{:.{}g}", value - error, digits) != fmt::format("{:.{}g}", value + error, digits)) continue;
+    const std::string note =
+        fmt::format(" (only {} certain)", digits == 1 ? "1 digit is" : fmt::format("{} digits are", digits));
+    return fmt::print("{:>12.{}g}  {}{}\n", value, digits, name, digits < 5 ? note : "");
+  }
+  fmt::print("{:>12.1g}  {} (no digit is certain: rounding may move it by {:.0e})\n", value, name, error);
 }
 
-void fit_table(const data::Table& table, const std::string& target_name, const std::vector<Device>& devices) {
-  const std::int64_t target = find_target(table.columns, target_name);
-  if (table.values.size(0) < 2 || table.values.size(1) < 2) {
-    throw Error("a fit needs two rows, and a column beside the target");
-  }
-  std::vector<std::int64_t> others;
-  for (std::int64_t column = 0; column < table.values.size(1); ++column) {
-    if (column != target) others.push_back(column);
-  }
+void fit_table(const example::Design& design, const std::vector<Device>& devices) {
+  const example::Whitening whitening(design.x);
+  const Tensor x = whitening.features();
+  const example::Scaled y(design.y);
+  // On whitened features each step cuts the error tenfold, so the calm epochs take it down to that of rounding.
+  nn::Linear model = fit(x, y.values, devices, {.lr = 0.45}, Until::gradient, 1e-10);
 
-  // With every column at mean 0 and deviation 1, one learning rate suits any units.
-  const Tensor values = table.values.to(DType::float64);
-  const Tensor centre = mean(values, 0);
-  const Tensor constant = amax(values, 0) == amin(values, 0);
-  const Tensor spread = masked_fill(sqrt(var(values, 0, {.correction = 0})), constant, 1);
-  const Tensor standard = masked_fill((values - centre) / spread, constant, 0).to(DType::float32);
-  const Tensor x = index_select(standard, 1, tensor(others, {std::ssize(others)}));
-  const Tensor y = standard.narrow(1, target, 1).contiguous();
-  // Columns that move together leave the loss flat long before the coefficients are right.
-  nn::Linear model = fit(x, y, devices, Until::gradient);
-
-  const double unit = spread[target].item();
-  double intercept = centre[target].item() + (unit * model.bias.item());
-  for (std::int64_t i = 0; i < std::ssize(others); ++i) {
-    const std::int64_t column = others[i];
-    const double coefficient = model.weight[0][i].item() * unit / spread[column].item();
-    intercept -= coefficient * centre[column].item();
-    fmt::print("{:>12.5g}  {}{}\n", coefficient, table.columns[column],
-               constant[column].item<bool>() ? " (constant, so it tells nothing)" : "");
+  const NoGrad no_grad;
+  const double residual = example::root_mean_square(model(x) - y.values);
+  const auto [values, errors] = whitening.coefficients(cat({model.bias, model.weight[0]}), y, residual);
+  const auto name = [&](std::int64_t term) { return term == 0 ? "(intercept)" : design.features[term - 1]; };
+  std::set<std::int64_t> unfixed;  // the terms that can stand in for each other
+  for (std::int64_t term = 1; term <= x.size(1); ++term) {
+    if (const Tensor column = design.x.narrow(1, term - 1, 1); amax(column).item() == amin(column).item()) {
+      fmt::print("{:>12}  {} (constant, so it tells nothing)\n", 0, name(term));
+    } else if (const auto sources = whitening.sources().find(term); sources != whitening.sources().end()) {
+      fmt::print("{:>12}  {} (follows from those above, so it tells nothing more)\n", 0, name(term));
+      unfixed.insert(term);
+      unfixed.insert(sources->second.begin(), sources->second.end());
+    } else {
+      print_coefficient(values[term], errors[term], name(term));
+    }
   }
-  fmt::print("{:>12.5g}  (intercept)\n", intercept);
-  const double unexplained = mse_loss(model(x), y).item();
-  fmt::print("{}: R squared {:.4f}, root mean squared error {:.4g}\n", table.columns[target], 1 - unexplained,
-             unit * std::sqrt(unexplained));
-  if (x.size(0) <= x.size(1)) fmt::print("There are too few rows to fix the coefficients: others fit as well.\n");
+  print_coefficient(values[0], errors[0], name(0));
+
+  const double variance = var(y.values, {}, {.correction = 0}).item();
+  fmt::print("{}: R squared {:.4f}, root mean squared error {:.4g}\n", design.target,
+             variance > 0 ? std::max(0.0, 1 - (residual * residual / variance)) : 1,
+             residual > y.noise.item() ? residual * y.unit.item() : 0);
+  if (x.size(0) <= x.size(1)) {
+    fmt::print("There are too few rows to fix the coefficients: others fit as well.\n");
+  } else if (!unfixed.empty()) {
+    std::vector<std::string> names;
+    for (const std::int64_t term : unfixed) names.push_back(name(term));
+    fmt::print("The rows do not fix the coefficients of {}: others fit as well.\n", fmt::join(names, ", "));
+  }
 }
 
 }  // namespace
@@ -128,9 +130,10 @@ int main(int argc, char** argv) {
   int threads = 0;
   std::int64_t rows = 65'000;
   std::string path, target;
+  std::vector<std::string> as_text;
   data::CsvOptions csv;
   app.add_option("--threads", threads, "CPU threads; by default one for each core")->check(CLI::Range(1, 4096));
-  auto* table = app.add_option("--csv", path, "A numeric table to fit");
+  auto* table = app.add_option("--csv", path, "A table to fit");
   app.add_option("--rows", rows, "How many rows to make up")
       ->check(CLI::PositiveNumber)
       ->capture_default_str()
@@ -139,7 +142,12 @@ int main(int argc, char** argv) {
   app.add_option("--columns", csv.columns, "The columns to predict from, as a,b,c; by default all others")
       ->delimiter(',')
       ->needs(table);
-  app.add_option("--separator", csv.separator, "The character between cells, if it is misjudged")->needs(table);
+  app.add_option("--categories", as_text, "Columns to take as text though they hold numbers, as a,b,c")
+      ->delimiter(',')
+      ->needs(table);
+  app.add_option("--separator", csv.separator, R"(The character between cells, if it is misjudged; '\t' is a tab)")
+      ->transform([](const std::string& text) { return text == R"(\t)" ? "\t" : text; })
+      ->needs(table);
   app.add_option("--decimal", csv.decimal, "The decimal mark, if the file leaves it open")->needs(table);
   app.add_option("--header", csv.header, "yes or no: whether the first row names the columns")->needs(table);
 
@@ -148,7 +156,6 @@ int main(int argc, char** argv) {
     const std::vector<Device> devices = device_flag.get(1);
     const DeviceGuard guard(devices[0]);
     if (table->count() == 0) return fit_known_coefficients(rows, devices);
-    if (!csv.columns.empty() && std::ranges::count(csv.columns, target) == 0) csv.columns.push_back(target);
-    fit_table(data::read_csv(path, csv), target, devices);
+    fit_table(example::read_design(path, csv, target, as_text), devices);
   });
 }
