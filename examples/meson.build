@@ -8,14 +8,15 @@ foreach name : [
   'distributed',
   'ensemble',
   'gan',
+  'gpt2',
   'memory',
   'pipeline',
   'regression',
   'transformer',
 ]
   # With the build folder on the include path, `#include <memory>` would find the program of that name.
-  examples += {name: executable(name, name + '.cpp', dependencies: program_deps, override_options: program_options,
-    implicit_include_directories: false)}
+  examples += {name: executable(name, name + '.cpp', dependencies: [program_deps, json_dep],
+    override_options: program_options, implicit_include_directories: false)}
 endforeach
 
 # These check their own results.
