@@ -8,3 +8,4 @@ executable('attention', 'attention.cpp', dependencies: [shoal_dep, fmt_dep], ove
 executable('peak', 'peak.cpp', include_directories: root, cpp_args: ['-ffp-contract=fast', '-Wno-psabi'], dependencies: openmp_dep,
   override_options: ['optimization=2'])
 executable('tracing', 'tracing.cpp', dependencies: program_deps, override_options: program_options)
+executable('loader', 'loader.cpp', dependencies: [shoal_dep, fmt_dep], override_options: program_options)

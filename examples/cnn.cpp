@@ -1,5 +1,5 @@
-// Trains a convolutional network on Fashion-MNIST across several devices, with DataParallel or, as several ranks, with
-// DistributedDataParallel.
+// Trains a convolutional network on Fashion-MNIST or on your own pictures across several devices, with DataParallel
+// or, as several ranks, with DistributedDataParallel.
 #include "examples/models/cnn.h"
 
 #include <unistd.h>
@@ -8,6 +8,7 @@
 #include <fstream>
 #include <optional>
 
+#include "examples/cnn_data.h"
 #include "examples/example.h"
 #include "examples/progress.h"
 
@@ -16,33 +17,12 @@ using namespace shoal;
 namespace {
 
 struct Settings {
-  std::filesystem::path data = "/usr/share/datasets/fashion-mnist", save, resume;
+  std::filesystem::path data = "/usr/share/datasets/fashion-mnist", images, save, resume, log;
   std::int64_t epochs = 1, batch_size = 128;
+  int workers = 2;
   std::uint64_t seed = 0;
   std::string strategy;
 };
-
-Tensor read_part(const std::filesystem::path& folder, const std::string& name) {
-  for (const char* ending : {"", ".gz"}) {
-    if (exists(folder / (name + ending))) return data::read_idx(folder / (name + ending));
-  }
-  throw Error(
-      fmt::format("{} has no {} or {}.gz. Run scripts/quickstart to get the data, or give --data a folder with "
-                  "the four files of Fashion-MNIST or MNIST.",
-                  folder.string(), name, name));
-}
-
-// Images stay bytes until they are used.
-data::Batch read_set(const std::filesystem::path& folder, const std::string& set) {
-  const DeviceGuard host("cpu");
-  const Tensor images = read_part(folder, set + "-images-idx3-ubyte"),
-               labels = read_part(folder, set + "-labels-idx1-ubyte");
-  if (labels.dim() != 1 || labels.numel() == 0 || images.shape() != Shape{labels.size(0), 28, 28}) {
-    throw Error(
-        fmt::format("the {} files in {} must hold 28 x 28 images and one label for each.", set, folder.string()));
-  }
-  return {images.unsqueeze(1), labels.to(DType::int64)};
-}
 
 Tensor pixels(const Tensor& bytes) { return (bytes.to(current_device()) / 255 - 0.286) / 0.353; }
 
@@ -59,17 +39,31 @@ struct Position {
   std::int64_t epochs = 0, batches = 0;
 };
 
-void save_checkpoint(const Settings& settings, const models::Cnn& model, const optim::Adam& optimizer, Position done) {
+// A label is a place in the list of classes, so a checkpoint keeps the list.
+Tensor class_list(const example::CnnData& sets) {
+  const std::vector<std::uint8_t> bytes(sets.class_names.begin(), sets.class_names.end());
+  return tensor(bytes, {std::ssize(bytes)}, {.dtype = DType::uint8});
+}
+
+void save_checkpoint(const Settings& settings, const example::CnnData& sets, const models::Cnn& model,
+                     const optim::Adam& optimizer, Position done) {
   StateDict state{{"epochs", tensor({done.epochs})}};
+  if (!sets.class_names.empty()) state["classes"] = class_list(sets);
   if (done.batches > 0) state["images"] = tensor({done.batches * settings.batch_size});
   state.merge(add_prefix("model.", model.state_dict()));
   state.merge(add_prefix("optimizer.", optimizer.state_dict()));
   save(state, settings.save);
 }
 
-Position load_checkpoint(const Settings& settings, models::Cnn& model, optim::Adam& optimizer) {
+Position load_checkpoint(const Settings& settings, const example::CnnData& sets, models::Cnn& model,
+                         optim::Adam& optimizer) {
   const StateDict state = load(settings.resume);
   if (!state.contains("epochs")) throw Error(settings.resume.string() + " was not written by this program's --save.");
+  const auto classes = state.contains("classes") ? state.at("classes").to_vector<char>() : std::vector<char>();
+  if (const std::string names(classes.begin(), classes.end()); names != sets.class_names) {
+    throw Error(fmt::format("{} was trained on {}. Resume with the data of that run.", settings.resume.string(),
+                            names.empty() ? "IDX files" : "the classes " + names));
+  }
   model.load_state_dict(under_prefix("model.", state));
   optimizer.load_state_dict(under_prefix("optimizer.", state));
   const std::int64_t images = state.contains("images") ? state.at("images").item<std::int64_t>() : 0;
@@ -83,21 +77,24 @@ Position load_checkpoint(const Settings& settings, models::Cnn& model, optim::Ad
 
 // `parallel` is either wrapper of `model`. Under DataParallel there is no group.
 template <class Parallel>
-void train(const Settings& settings, models::Cnn& model, Parallel& parallel,
+void train(const Settings& settings, const example::CnnData& sets, models::Cnn& model, Parallel& parallel,
            const std::optional<parallel::ProcessGroup>& group = {}) {
   const int rank = group ? group->rank() : 0, ranks = group ? group->size() : 1;
   const bool saves = rank == 0 && !settings.save.empty();
   if (saves) require_writable(settings.save);
-  const auto [images, labels] = read_set(settings.data, "train");
-  const data::Batch test = read_set(settings.data, "t10k");
-  data::DataLoader loader(
-      images, labels,
-      {.batch_size = settings.batch_size, .shuffle = true, .seed = settings.seed, .rank = rank, .world_size = ranks});
+  const data::ScalarLog log(settings.log);
+  const int workers = settings.images.empty() ? 0 : settings.workers;
+  auto loader = sets.train({.batch_size = settings.batch_size,
+                            .shuffle = true,
+                            .seed = settings.seed,
+                            .rank = rank,
+                            .world_size = ranks,
+                            .workers = workers});
   optim::Adam optimizer(model.parameters());
 
   Position done;
   if (!settings.resume.empty()) {
-    done = load_checkpoint(settings, model, optimizer);
+    done = load_checkpoint(settings, sets, model, optimizer);
     loader.set_epoch(done.epochs, done.batches);
     if (rank == 0) {
       fmt::print("resuming after epoch {} of {}{}\n", done.epochs, settings.epochs,
@@ -114,7 +111,7 @@ void train(const Settings& settings, models::Cnn& model, Parallel& parallel,
     for (const auto [input, target] : loader) {
       if (interruption && interruption->requested()) {
         if (!saves) return;
-        save_checkpoint(settings, model, optimizer, done);
+        save_checkpoint(settings, sets, model, optimizer, done);
         fmt::print("\ninterrupted after {} batches of epoch {}, and saved. Go on with --resume {}\n", done.batches,
                    done.epochs + 1, settings.save.string());
         return;
@@ -124,43 +121,54 @@ void train(const Settings& settings, models::Cnn& model, Parallel& parallel,
       loss.backward();
       optimizer.step();
       ++done.batches;
+      log.add("loss", loss, (done.epochs * loader.size()) + done.batches);
       if (rank == 0) progress.step(loss, input.size(0) * ranks);
     }
     done = {.epochs = done.epochs + 1};
-    if (saves) save_checkpoint(settings, model, optimizer, done);
+    if (saves) save_checkpoint(settings, sets, model, optimizer, done);
   }
   interruption.reset();
 
   if (rank != 0) return;
   const NoGrad no_grad;
   model.eval();
-  double correct = 0;
-  for (const auto [input, target] : data::DataLoader(test.input, test.target, {.batch_size = settings.batch_size})) {
-    correct += sum(argmax(parallel(pixels(input)), 1).to("cpu") == target).item();
+  double correct = 0, tested = 0;
+  for (const auto [input, target] : sets.test({.batch_size = settings.batch_size, .workers = workers})) {
+    correct += sum(argmax(parallel(pixels(input)), 1).to(target.device()) == target).item();
+    tested += static_cast<double>(target.numel());
   }
-  fmt::print("test accuracy {:.4f}\n", correct / static_cast<double>(test.target.numel()));
+  fmt::print("test accuracy {:.4f}\n", correct / tested);
+  log.add("test_accuracy", correct / tested, done.epochs * loader.size());
 }
 
 void print_peak(Device device) {
   fmt::print("{} peaked at {:.1f} MiB\n", device.str(), static_cast<double>(memory_stats(device).peak) / (1 << 20));
 }
 
-void train_rank(const Settings& settings, const parallel::ProcessGroup& group) {
+void train_rank(const Settings& settings, const example::CnnData& sets, const parallel::ProcessGroup& group) {
   manual_seed(settings.seed);
-  models::Cnn model;
+  models::Cnn model(sets.channels, sets.classes);
   parallel::DistributedDataParallel ddp(model, group);
   if (group.rank() == 0) fmt::print("DistributedDataParallel on {} ranks\n", group.size());
-  train(settings, model, ddp, group);
+  train(settings, sets, model, ddp, group);
   print_peak(group.device());
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  CLI::App app("Trains a convolutional network on Fashion-MNIST across several devices");
+  CLI::App app("Trains a convolutional network on Fashion-MNIST or your own pictures, across several devices");
   Settings settings;
   const example::Devices chosen(app);
-  app.add_option("--data", settings.data, "The folder with the four IDX files, gzipped or not")->capture_default_str();
+  auto* idx = app.add_option("--data", settings.data, "The folder with the four IDX files, gzipped or not")
+                  ->capture_default_str();
+  auto* pictures =
+      app.add_option("--images", settings.images, "Instead, a folder with PNG or JPEG files in a folder for each class")
+          ->excludes(idx);
+  app.add_option("--workers", settings.workers, "Threads that decode the pictures, for each rank")
+      ->capture_default_str()
+      ->needs(pictures);
+  example::add_log_flag(app, settings.log);
   app.add_option("--epochs", settings.epochs,
                  "Passes over the data; from the eighth on, at a fifth of the learning rate")
       ->check(CLI::Range(0, 1'000'000));
@@ -175,21 +183,23 @@ int main(int argc, char** argv) {
   return example::run(app, argc, argv, [&] {
     const std::vector<Device> devices = chosen.get(2);
     const parallel::ProcessGroup group = parallel::init_process_group();
-    if (group.size() > 1) {
-      if (settings.strategy == "dp" || app.count("--devices") != 0) {
-        throw Error(
-            "under a launcher each process is one rank with its own device. Leave out --devices and --strategy dp.");
-      }
-      return train_rank(settings, group);
+    if (group.size() > 1 && (settings.strategy == "dp" || app.count("--devices") != 0)) {
+      throw Error(
+          "under a launcher each process is one rank with its own device. Leave out --devices and --strategy dp.");
     }
-    if (settings.strategy == "ddp") return parallel::spawn(devices, [&](auto& own) { train_rank(settings, own); });
+    const example::CnnData sets =
+        pictures->count() != 0 ? example::read_pictures(settings.images) : example::read_idx_files(settings.data);
+    if (group.rank() == 0) fmt::print("{}", sets.summary);
+    if (group.size() > 1) return train_rank(settings, sets, group);
+    if (settings.strategy == "ddp")
+      return parallel::spawn(devices, [&](auto& own) { train_rank(settings, sets, own); });
 
     const DeviceGuard guard(devices[0]);
     manual_seed(settings.seed);
-    models::Cnn model;
+    models::Cnn model(sets.channels, sets.classes);
     parallel::DataParallel dp(model, devices);
     fmt::print("DataParallel on {}\n", example::names_of(devices));
-    train(settings, model, dp);
+    train(settings, sets, model, dp);
     for (const Device device : devices) print_peak(device);
   });
 }

@@ -9,6 +9,7 @@
 #include <CLI/Formatter.hpp>
 #include <chrono>
 #include <cstdio>
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
@@ -31,6 +32,10 @@ inline int run(CLI::App& app, int argc, char** argv, const std::function<void()>
     fmt::print(stderr, "error: {}\n", error.what());
     return 1;
   }
+}
+
+inline void add_log_flag(CLI::App& app, std::filesystem::path& folder) {
+  app.add_option("--log", folder, "Write the losses to this folder, for TensorBoard");
 }
 
 // The --devices flag.

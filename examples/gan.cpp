@@ -16,7 +16,7 @@ constexpr std::int64_t noise_features = 64, side = 28;
 constexpr double penalty_weight = 10;
 
 struct Settings {
-  std::filesystem::path data = "/usr/share/datasets/fashion-mnist";
+  std::filesystem::path data = "/usr/share/datasets/fashion-mnist", sheet, log;
   std::int64_t steps = 1000, critic_steps = 3, batch_size = 64, width = 16, sample_every = 100;
   std::uint64_t seed = 0;
 };
@@ -79,6 +79,11 @@ void show(const Tensor& fake, const Tensor& real) {
   static_cast<void>(std::fflush(stdout));
 }
 
+// The first 64 as one picture.
+void write_sheet(const Tensor& fake, const std::filesystem::path& file) {
+  data::write_image(data::make_grid(round((fake.slice(0, 0, 64) + 1) * 127.5).to(DType::uint8)), file);
+}
+
 void train(const Settings& settings, const parallel::ProcessGroup& group) {
   const Tensor images = read_images(settings.data);
   manual_seed(settings.seed + group.rank());  // each rank draws its own noise; wrapping gives it rank 0's weights
@@ -92,6 +97,7 @@ void train(const Settings& settings, const parallel::ProcessGroup& group) {
   const auto generate = [&] { return generator(randn({rows, noise_features})); };
   if (group.rank() == 0) fmt::print("{} images, on {} ranks\n", images.size(0), group.size());
 
+  const data::ScalarLog log(settings.log);
   const example::Stopwatch stopwatch;
   for (std::int64_t step = 1; step <= settings.steps; ++step) {
     for (std::int64_t turn = 0; turn < settings.critic_steps; ++turn) {
@@ -101,6 +107,7 @@ void train(const Settings& settings, const parallel::ProcessGroup& group) {
       critic_optimizer.zero_grad();
       (penalty_weight * gradient_penalty(critic, real, fake) - distance).backward();
       critic_optimizer.step();
+      if (turn == 0) log.add("distance_on_rank_0", distance, step);
     }
 
     // The critic is frozen meanwhile, so that its gradients are neither computed nor sent.
@@ -110,12 +117,16 @@ void train(const Settings& settings, const parallel::ProcessGroup& group) {
     generator_optimizer.step();
     for (Tensor& parameter : critic_model.parameters()) parameter.requires_grad_();
 
-    if (group.rank() != 0 || (step % settings.sample_every != 0 && step != settings.steps)) continue;
+    const bool due = step % settings.sample_every == 0 || step == settings.steps;
+    if (group.rank() != 0 || (!due && step > 1)) continue;  // a sheet that cannot be written is found at once
     const NoGrad no_grad;
     generator_model.eval();
-    fmt::print("\n--- step {} of {}, {:.0f} s: ", step, settings.steps, stopwatch.seconds());
-    show(generator_model(shown_noise), pixels(images.slice(0, 0, 4096)));
+    const Tensor samples = generator_model(shown_noise);
     generator_model.train();
+    if (!settings.sheet.empty()) write_sheet(samples, settings.sheet);
+    if (!due) continue;
+    fmt::print("\n--- step {} of {}, {:.0f} s: ", step, settings.steps, stopwatch.seconds());
+    show(samples, pixels(images.slice(0, 0, 4096)));
   }
   generator.check_sync();
   critic.check_sync();
@@ -127,6 +138,8 @@ int main(int argc, char** argv) {
   CLI::App app("Trains a Wasserstein GAN with a gradient penalty on Fashion-MNIST, as several ranks.");
   const example::Devices devices(app);
   Settings settings;
+  app.add_option("--sheet", settings.sheet, "Write 64 samples to this .png or .jpg, each time that some are shown");
+  example::add_log_flag(app, settings.log);
   app.option_defaults()->always_capture_default();
   app.add_option("--data", settings.data, "The folder with train-images-idx3-ubyte, gzipped or not");
   app.add_option("--seed", settings.seed);

@@ -96,7 +96,7 @@ void train(const Settings& settings, models::Gpt2& model, const gpt2::Passages& 
        .world_size = group.size(),
        .workers = 1},
       data::Pad{{0, ignored_target}});
-  data::ScalarLog log(settings.log);
+  const data::ScalarLog log(settings.log);
   if (group.rank() == 0) {
     fmt::print("{} passages, {} steps in an epoch, on {} ranks\n", passages.size(), loader.size(), group.size());
   }
@@ -164,7 +164,7 @@ int main(int argc, char** argv) {
   app.add_option("--model", settings.model, "A folder with config.json, tokenizer.json and safetensors")->required();
   app.add_option("--tokens", settings.tokens, "A file from scripts/gpt2-tokens to train on; without it, no training");
   app.add_option("--save", settings.save, "Write the model to this folder, for from_pretrained or --model");
-  app.add_option("--log", settings.log, "Write the losses to this folder, for TensorBoard");
+  example::add_log_flag(app, settings.log);
   app.add_option("--dropout", settings.dropout, "In place of config.json's three rates")->check(CLI::Range(0.0, 1.0));
   app.add_flag("--in-order", settings.in_order, "Do not shuffle the passages");
   app.add_option("--prompt-ids", settings.prompt, "What `scripts/gpt2-tokens MODEL --prompt TEXT` prints");

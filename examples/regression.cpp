@@ -24,16 +24,21 @@ constexpr int most_epochs = 30'000;
 // Momentum swings the loss, and at the turn of a swing it stands still for an epoch or two.
 constexpr int calm_epochs = 10;
 
+struct Setup {
+  std::vector<Device> devices;
+  data::ScalarLog log;
+};
+
 // What must fall below the tolerance.
 enum class Until { loss_change, gradient };
 
 // Fits y [rows, 1] to x [rows, features].
-nn::Linear fit(const Tensor& x, const Tensor& y, const std::vector<Device>& devices, const optim::SGDOptions& sgd,
-               Until until, double tolerance) {
+nn::Linear fit(const Tensor& x, const Tensor& y, const Setup& setup, const optim::SGDOptions& sgd, Until until,
+               double tolerance) {
   nn::Linear model(x.size(1), 1);
   model.to(x.dtype());
   for (const Tensor& parameter : model.parameters()) nn::init::constant_(parameter, 0);
-  parallel::DataParallel replicas(model, devices);
+  parallel::DataParallel replicas(model, setup.devices);
   optim::SGD optimizer(model.parameters(), sgd);
 
   constexpr double infinity = std::numeric_limits<double>::infinity();
@@ -47,6 +52,7 @@ nn::Linear fit(const Tensor& x, const Tensor& y, const std::vector<Device>& devi
     loss.backward();
     optimizer.step();
     const double now = loss.item();
+    setup.log.add("loss", now, epochs + 1);
     const double change = std::abs(now - last_loss);
     last_loss = now;
     const double left = until == Until::gradient ? optim::clip_grad_norm_(model.parameters(), infinity) : change;
@@ -58,7 +64,7 @@ nn::Linear fit(const Tensor& x, const Tensor& y, const std::vector<Device>& devi
   return model;
 }
 
-void fit_known_coefficients(std::int64_t rows, const std::vector<Device>& devices) {
+void fit_known_coefficients(std::int64_t rows, const Setup& setup) {
   constexpr std::int64_t features = 26;
   constexpr double intercept = 0.5;
   constexpr double noise = 0.1;
@@ -66,7 +72,7 @@ void fit_known_coefficients(std::int64_t rows, const std::vector<Device>& device
   const Tensor coefficients = randn({1, features});
   const Tensor x = randn({rows, features});
   const Tensor y = linear(x, coefficients) + intercept + (noise * randn({rows, 1}));
-  nn::Linear model = fit(x, y, devices, {.lr = 0.01, .momentum = 0.95}, Until::loss_change, 1e-5);
+  nn::Linear model = fit(x, y, setup, {.lr = 0.01, .momentum = 0.95}, Until::loss_change, 1e-5);
   fmt::print("loss {:.5f} (the noise alone gives {:.5f})\n", mse_loss(model(x), y).item(), noise * noise);
   fmt::print("largest error in a coefficient {:.5f}, in the intercept {:.5f}\n",
              amax(abs(model.weight - coefficients)).item(), std::abs(model.bias.item() - intercept));
@@ -84,12 +90,12 @@ void print_coefficient(double value, double error, const std::string& name) {
   fmt::print("{:>12.1g}  {} (no digit is certain: rounding may move it by {:.0e})\n", value, name, error);
 }
 
-void fit_table(const example::Design& design, const std::vector<Device>& devices) {
+void fit_table(const example::Design& design, const Setup& setup) {
   const example::Whitening whitening(design.x);
   const Tensor x = whitening.features();
   const example::Scaled y(design.y);
   // On whitened features each step cuts the error tenfold, so the calm epochs take it down to that of rounding.
-  nn::Linear model = fit(x, y.values, devices, {.lr = 0.45}, Until::gradient, 1e-10);
+  nn::Linear model = fit(x, y.values, setup, {.lr = 0.45}, Until::gradient, 1e-10);
 
   const NoGrad no_grad;
   const double residual = example::root_mean_square(model(x) - y.values);
@@ -132,6 +138,8 @@ int main(int argc, char** argv) {
   std::string path, target;
   std::vector<std::string> as_text;
   data::CsvOptions csv;
+  std::filesystem::path log;
+  example::add_log_flag(app, log);
   app.add_option("--threads", threads, "CPU threads; by default one for each core")->check(CLI::Range(1, 4096));
   auto* table = app.add_option("--csv", path, "A table to fit");
   app.add_option("--rows", rows, "How many rows to make up")
@@ -153,9 +161,9 @@ int main(int argc, char** argv) {
 
   return example::run(app, argc, argv, [&] {
     if (threads > 0) set_num_threads(threads);
-    const std::vector<Device> devices = device_flag.get(1);
-    const DeviceGuard guard(devices[0]);
-    if (table->count() == 0) return fit_known_coefficients(rows, devices);
-    fit_table(example::read_design(path, csv, target, as_text), devices);
+    const Setup setup{device_flag.get(1), data::ScalarLog(log)};
+    const DeviceGuard guard(setup.devices[0]);
+    if (table->count() == 0) return fit_known_coefficients(rows, setup);
+    fit_table(example::read_design(path, csv, target, as_text), setup);
   });
 }

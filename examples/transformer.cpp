@@ -23,6 +23,7 @@ namespace {
 
 struct Settings {
   std::string text = "/usr/share/common-licenses/GPL-3";
+  std::filesystem::path log;
   std::int64_t steps = 1000;
   std::int64_t batch_size = 32;
   std::int64_t sample_every = 200;
@@ -109,6 +110,7 @@ void train(Settings settings, const std::vector<Device>& devices) {
   fmt::print("{} characters of {} kinds, {} parameters, on {}\n", length, text.alphabet.size(), parameters,
              example::names_of(devices));
 
+  const data::ScalarLog log(settings.log);
   const example::Stopwatch stopwatch;
   for (std::int64_t step = 1; step <= settings.steps; ++step) {
     const data::Batch batch = windows(ids, randint(0, trained_on - context, {settings.batch_size}), context);
@@ -118,12 +120,15 @@ void train(Settings settings, const std::vector<Device>& devices) {
     loss.backward();
     optim::clip_grad_norm_(model.parameters(), 1);
     optimizer.step();
+    log.add("loss", loss, step);
     if (step % settings.sample_every != 0 && step != settings.steps) continue;
 
     const NoGrad no_grad;
     model.eval();
+    const double held_out_loss = replicas.loss(next_character_loss, test.input, test.target).item();
+    log.add("held_out_loss", held_out_loss, step);
     fmt::print("\n--- step {} of {}, {:.0f} s: loss {:.3f}, on held-out text {:.3f}\n{}\n", step, settings.steps,
-               stopwatch.seconds(), loss.item(), replicas.loss(next_character_loss, test.input, test.target).item(),
+               stopwatch.seconds(), loss.item(), held_out_loss,
                sample(model, text, batch.input[0], context, settings.top_k));
     static_cast<void>(std::fflush(stdout));
     model.train();
@@ -136,6 +141,7 @@ int main(int argc, char** argv) {
   CLI::App app("Trains a character-level language model on a text file.");
   const example::Devices devices(app);
   Settings settings;
+  example::add_log_flag(app, settings.log);
   app.option_defaults()->always_capture_default();
   app.add_option("--text", settings.text, "A text file in UTF-8");
   app.add_option("--seed", settings.seed);

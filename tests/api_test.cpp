@@ -253,6 +253,31 @@ static_assert(made_from<Trace> && has<Trace, void()>({&Trace::stop}) &&
   trace_first_steps(path);
 }
 
+[[maybe_unused]] void own_data(const Tensor& x, Path path) {
+  const auto use = [](const auto&...) {};
+  data::Categories categories;
+  use(data::CsvOptions{.dtype = DType::float64, .keep_missing = true, .categories = &categories},
+      data::read_npz(path).at("a"), data::read_npz(path, {"a"}), data::NpyFile(path).shape(),
+      data::NpyFile(path).rows(0, 1), load_file(path), load_file(path, ReadOptions{.keys = {"a"}}));
+  data::ScalarLog(path).add("a", 0.5, 1);
+  data::ScalarLog(path).add("a", x, 1);
+
+  const data::ImageFolder folder(path,
+                                 data::ImageFolderOptions{.image = {}, .classes = {}, .skip_other_formats = true});
+  use(folder.size(), folder.classes(), folder.path(0), folder.label(0), folder(0), data::ImageChannels::gray,
+      data::ImageChannels::stored, data::read_image(path),
+      data::read_image(path, data::ImageOptions{.channels = data::ImageChannels::rgb, .max_pixels = 1}),
+      data::crop(x, 0, 0, 1), data::center_crop(x, 1), data::random_crop(x, {1, 1}), data::horizontal_flip(x),
+      data::random_horizontal_flip(x), data::random_horizontal_flip(x, 1), data::resize(x, 1),
+      data::resize_shorter_side(x, 1), data::make_grid(x),
+      data::make_grid(x, data::GridOptions{.columns = 1, .padding = 0, .pad_value = 0}));
+  data::write_image(x, path);
+
+  data::Loader<data::Batch> loader(1, folder, {.workers = 1, .device = "cpu", .collate_parts = true}, data::Stack{});
+  loader.set_epoch(0, 0);
+  use(*loader.begin(), loader.end(), loader.size(), data::Loader(1, folder, {}, data::Pad{.values = {0, 1}}));
+}
+
 [[maybe_unused]] void since_0_2(const Tensor& x, const Group& group, Sequential& model, Pipeline& pipeline) {
   const auto use = [](const auto&...) {};
   const auto of_two_targets = [](In output, In, In) { return output; };

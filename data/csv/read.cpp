@@ -12,7 +12,7 @@
 #include "data/csv/layout.h"
 #include "data/csv/marks.h"
 #include "data/csv/text_columns.h"
-#include "data/file.h"
+#include "data/input.h"
 #include "data/parse.h"
 #include "engine/cpu/threads.h"
 #include "engine/runtime/warn.h"
@@ -288,7 +288,7 @@ data::Table detail::parse_csv(std::string bytes, const data::CsvOptions& options
 data::Table data::read_csv(const std::filesystem::path& path, const CsvOptions& options) {
   std::string rounded;
   Table table = detail::naming_file("read_csv", path,
-                                    [&] { return detail::parse_csv(detail::read_file(path), options, &rounded); });
+                                    [&] { return detail::parse_csv(detail::read_unpacked(path), options, &rounded); });
   if (!rounded.empty()) detail::warn(detail::Warning::rounded_integer, "read_csv: {}: {}", path.string(), rounded);
   return table;
 }

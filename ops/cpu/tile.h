@@ -35,15 +35,11 @@ inline void pack(float* panel, const Matrix& b, std::int64_t depth, std::int64_t
 template <std::int64_t height>
 void multiply_rows(float* out, std::int64_t out_stride, const float* start, std::int64_t start_stride, const Matrix& a,
                    std::int64_t rows, const float* panel, std::int64_t depth) {
-  Floats sums[height][2];
+  const auto real = [&](std::int64_t i) { return i + 1 < height ? i : rows - 1; };  // a spare row repeats the last
+  Floats sums[height][2]{};
   const float* row[height];
 #pragma GCC unroll 6
-  for (std::int64_t i = 0; i < height; ++i) {
-    const std::int64_t real = i + 1 < height ? i : rows - 1;  // a spare row repeats the last
-    row[i] = a.first + real * a.row_stride;
-    sums[i][0] = start ? load(start + real * start_stride) : Floats{};
-    sums[i][1] = start ? load(start + real * start_stride + lane_count) : Floats{};
-  }
+  for (std::int64_t i = 0; i < height; ++i) row[i] = a.first + real(i) * a.row_stride;
 #pragma GCC unroll 2
   for (std::int64_t k = 0; k < depth; ++k) {
     const Floats low = load(panel + k * tile_columns), high = load(panel + k * tile_columns + lane_count);
@@ -53,9 +49,16 @@ void multiply_rows(float* out, std::int64_t out_stride, const float* start, std:
       sums[i][1] += row[i][k * a.column_stride] * high;
     }
   }
+  if (start) {  // last, since a large start would round away each small term
+#pragma GCC unroll 6
+    for (std::int64_t i = 0; i < height; ++i) {
+      sums[i][0] += load(start + real(i) * start_stride);
+      sums[i][1] += load(start + real(i) * start_stride + lane_count);
+    }
+  }
 #pragma GCC unroll 6
   for (std::int64_t i = 0; i < height; ++i) {
-    float* to = out + (i + 1 < height ? i : rows - 1) * out_stride;
+    float* to = out + real(i) * out_stride;
     store(to, sums[i][0]);
     store(to + lane_count, sums[i][1]);
   }

@@ -44,7 +44,7 @@ std::int64_t elements_read(std::string_view reader, std::string_view bytes) {
     return 0;
   }
   if (reader == "trace") return intervals_read(bytes);
-  if (reader == "npy") return parse_npy(bytes).numel();
+  if (reader == "npy") return parse_npy(bytes).numel() / (bytes.starts_with('\x93') ? 1 : 1032);
   if (reader == "safetensors") {
     std::int64_t count = 0;
     for (const auto& named : parse_safetensors(bytes)) count += named.second.numel();
@@ -55,6 +55,10 @@ std::int64_t elements_read(std::string_view reader, std::string_view bytes) {
   shoal::data::CsvOptions options;
   if (bytes.size() % 4 == 1) options.columns = {"b"};
   if (bytes.size() % 8 == 2) options = {.separator = ' ', .decimal = ',', .header = bytes.size() % 16 == 2};
+  shoal::data::Categories categories;
+  if (bytes.size() % 3 == 1) options.categories = &categories;
+  if (bytes.size() % 5 < 2) options.dtype = shoal::DType::float64;
+  options.keep_missing = bytes.size() % 7 < 3;
   const shoal::data::Table table = parse_csv(std::string(bytes), options);
   expect(table.values.size(0) > 0 && table.values.size(1) == std::ssize(table.columns));
   return table.values.numel();

@@ -245,6 +245,14 @@ TEST_CASE("sums keep their digits, and do not depend on the thread count") {
   CHECK(one[1 + 111 + 2000] == static_cast<double>(best));
 }
 
+// As in the gradient of a softmax over a vocabulary.
+TEST_CASE("a long product keeps its small terms beside a large one") {
+  const Tensor terms = cat({ones({1}), full({50'000}, 4e-8)});
+  for (const auto& [rows, columns] : {std::pair(2, 16), {8, 128}}) {
+    CHECK_CLOSE(matmul(terms.repeat({rows, 1}), ones({50'001, columns})), full({rows, columns}, 1.002), 2e-4);
+  }
+}
+
 TEST_CASE("BatchNorm keeps float32's digits on data far from zero") {
   const Tensor noise = randn({500, 3});
   CHECK_CLOSE(nn::BatchNorm1d(3)(noise + 1000), nn::BatchNorm1d(3)(noise), 1e-3);
