@@ -101,9 +101,16 @@ void train(const Settings& settings, models::Gpt2& model, const gpt2::Passages& 
     fmt::print("{} passages, {} steps in an epoch, on {} ranks\n", passages.size(), loader.size(), group.size());
   }
 
+  std::optional<parallel::Interruption> interruption;  // with nowhere to save, a signal may as well end the run
+  if (!settings.save.empty()) interruption.emplace(group);
   const example::Stopwatch stopwatch;
   for (std::int64_t step = 1; step <= settings.steps;) {
     for (const auto& [input, target] : loader) {
+      if (interruption && interruption->requested()) {
+        if (group.rank() == 0)
+          fmt::print("\ninterrupted after step {}; saving to {}\n", step - 1, settings.save.string());
+        return;
+      }
       optimizer.zero_grad();
       const Tensor loss = ddp.loss(next_token_loss, input, target);
       loss.backward();

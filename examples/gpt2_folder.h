@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 #include <shoal.h>
 
+#include <array>
 #include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -118,6 +119,23 @@ inline void load_weights(models::Gpt2& model, const std::filesystem::path& folde
   }
 }
 
+inline constexpr std::array copied_files{
+    "generation_config.json",  "tokenizer.json",   "tokenizer_config.json", "vocab.json", "merges.txt",
+    "special_tokens_map.json", "added_tokens.json"};
+inline constexpr const char* own_mark = "saved_by_shoal";  // a key of config.json
+
+// A save replaces or removes files with common names, so they must be those of an earlier save.
+inline void require_nothing_lost(const std::filesystem::path& folder) {
+  if (nlohmann::json::parse(std::ifstream(folder / "config.json"), nullptr, false).contains(own_mark)) return;
+  std::vector names{"config.json", "model.safetensors", "model.safetensors.index.json"};
+  names.insert(names.end(), copied_files.begin(), copied_files.end());
+  for (const char* name : names) {
+    if (!exists(folder / name)) continue;
+    throw shoal::Error(fmt::format("--save: {} is not from an earlier save, and would be lost. Name another folder.",
+                                   (folder / name).string()));
+  }
+}
+
 // Makes the folder and tries it, which is better now than after hours of training.
 inline void prepare_to_save(const std::filesystem::path& folder, const std::filesystem::path& original) {
   std::error_code ignored;
@@ -129,6 +147,7 @@ inline void prepare_to_save(const std::filesystem::path& folder, const std::file
   if (!std::ofstream(trial) || !remove(trial) || is_directory(folder / "model.safetensors")) {
     throw shoal::Error(fmt::format("--save: cannot write {}. Name a folder that you can write to.", folder.string()));
   }
+  require_nothing_lost(folder);
 }
 
 // Writes what `from_pretrained` loads. All but the weights comes from the folder `original`.
@@ -142,12 +161,12 @@ inline void save_folder(const models::Gpt2& model, const std::filesystem::path& 
   nlohmann::json config = read_json(original / "config.json", [](const nlohmann::json& json) { return json; });
   config.erase("torch_dtype");
   config["dtype"] = "float32";
-  if (!(std::ofstream(folder / "config.json") << config.dump(2) << std::endl)) {
+  config[own_mark] = true;
+  if (!(std::ofstream(folder / "config.json") << config.dump(2) << '\n' << std::flush)) {
     throw shoal::Error(fmt::format("--save: cannot write {}.", (folder / "config.json").string()));
   }
 
-  for (const char* name : {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json",
-                           "merges.txt", "special_tokens_map.json", "added_tokens.json"}) {
+  for (const char* name : copied_files) {
     remove(folder / name);
     if (exists(original / name)) copy_file(original / name, folder / name);
   }

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import re
+import signal
 import struct
 import subprocess
 import sys
@@ -185,7 +186,9 @@ class Gpt2(unittest.TestCase):
         self.assertEqual(set(saved), {"transformer." + key for key in self.weights})
         expected = mean_loss({key: saved["transformer." + key] for key in self.weights}, PASSAGES)
         self.assert_close([self.losses(steps=3)[2], *self.losses(model=self.saved)], [expected, expected])
-        self.assertEqual(json.loads((self.saved / "config.json").read_text()), CONFIG | {"dtype": "float32"})
+        self.assertEqual(
+            json.loads((self.saved / "config.json").read_text()), CONFIG | {"dtype": "float32", "saved_by_shoal": True}
+        )
         self.assertEqual((self.saved / "tokenizer.json").read_bytes(), (self.model / "tokenizer.json").read_bytes())
         self.assertEqual(len(list((self.folder / "log").iterdir())), 1)
 
@@ -238,6 +241,27 @@ class Gpt2(unittest.TestCase):
         for place in (self.tokens, self.tokens / "below"):
             self.assert_refused(self.train(save=place, devices=2), f"--save: cannot write {place}")
         self.assert_refused(self.train(save=self.model), "would overwrite --model")
+
+    def test_a_save_replaces_an_earlier_one_and_no_other_files(self):
+        self.saved.mkdir()
+        for name in ("config.json", "vocab.json", "model.safetensors"):
+            (self.saved / name).write_text("mine")
+            self.assert_refused(self.train(save=self.saved), f"{name} is not from an earlier save")
+            self.assertEqual((self.saved / name).read_text(), "mine")
+            (self.saved / name).unlink()
+        self.losses(save=self.saved)
+        self.losses(save=self.saved, steps=2)
+        self.assert_close(self.losses(model=self.saved), self.losses(steps=3)[2:])
+
+    def test_ctrl_c_saves_the_steps_so_far(self):
+        flags = ["--model", self.model, "--tokens", self.tokens, "--save", self.saved, "--devices", 2, "--in-order"]
+        flags += ["--context", 6, "--batch-size", 4, "--lr", 0.01, "--steps", 10**9, "--new-tokens", 0]
+        with subprocess.Popen([GPT2, *map(str, flags)], stdout=subprocess.PIPE, text=True) as run:
+            next(line for line in run.stdout if line.startswith("step 2 "))
+            run.send_signal(signal.SIGINT)
+            steps = int(re.search(r"interrupted after step (\d+)", run.stdout.read())[1])
+        self.assertEqual(run.returncode, 0)
+        self.assert_close(self.losses(model=self.saved), self.losses(steps=steps + 1, devices=2)[-1:])
 
 
 if __name__ == "__main__":

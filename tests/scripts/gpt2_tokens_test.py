@@ -52,6 +52,9 @@ class Gpt2Tokens(unittest.TestCase):
         self.assertEqual(self.tokens_of(*texts), [0, 3, 4, 1, 1, 4, 1, 0, 2, 0])
         self.assertEqual(self.tokens_of(*texts, flags=["--lines"]), [0, 3, 4, 0, 4, 0, 2, 0])
 
+    def test_text_may_be_given_twice(self):
+        self.assertEqual(self.tokens_of("a", "bc", flags=["--text", "1"]), [0, 2, 0, 1, 0, 2, 0])
+
     def test_a_long_text_is_not_cut_inside_a_word(self):
         self.assertEqual(self.tokens_of(" sevens" * 50_000), [0, *[7] * 50_000, 0])
 
@@ -60,7 +63,8 @@ class Gpt2Tokens(unittest.TestCase):
 
     def test_a_file_that_cannot_be_read_is_named_and_nothing_is_written(self):
         (self.folder / "latin").write_bytes("été".encode("latin-1"))
-        for name, words in (("latin", "latin is not text in UTF-8"), ("absent", "'absent'")):
+        (self.folder / "empty").touch()
+        for name, words in (("latin", "latin is not text in UTF-8"), ("empty", "no text"), ("absent", "'absent'")):
             run = self.run_script("--text", name)
             self.assertEqual(run.returncode, 1)
             self.assertRegex(run.stderr, f"^gpt2-tokens: .*{words}")
