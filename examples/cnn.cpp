@@ -45,10 +45,18 @@ Tensor class_list(const example::CnnData& sets) {
   return tensor(bytes, {std::ssize(bytes)}, {.dtype = DType::uint8});
 }
 
+// With other pictures, some that were trained on would be tested. With another seed, an epoch's rest would be others.
+std::int64_t run_identity(const Settings& settings, const example::CnnData& sets) {
+  return static_cast<std::int64_t>(example::fingerprint(std::to_string(settings.seed), sets.fingerprint));
+}
+
 void save_checkpoint(const Settings& settings, const example::CnnData& sets, const models::Cnn& model,
                      const optim::Adam& optimizer, Position done) {
   StateDict state{{"epochs", tensor({done.epochs})}};
-  if (!sets.class_names.empty()) state["classes"] = class_list(sets);
+  if (!sets.class_names.empty()) {
+    state["classes"] = class_list(sets);
+    state["pictures"] = tensor({run_identity(settings, sets)});
+  }
   if (done.batches > 0) state["images"] = tensor({done.batches * settings.batch_size});
   state.merge(add_prefix("model.", model.state_dict()));
   state.merge(add_prefix("optimizer.", optimizer.state_dict()));
@@ -63,6 +71,10 @@ Position load_checkpoint(const Settings& settings, const example::CnnData& sets,
   if (const std::string names(classes.begin(), classes.end()); names != sets.class_names) {
     throw Error(fmt::format("{} was trained on {}. Resume with the data of that run.", settings.resume.string(),
                             names.empty() ? "IDX files" : "the classes " + names));
+  }
+  if (state.contains("pictures") && state.at("pictures").item<std::int64_t>() != run_identity(settings, sets)) {
+    throw Error(fmt::format("{} was trained on other pictures, or with another --seed. Resume with those of that run.",
+                            settings.resume.string()));
   }
   model.load_state_dict(under_prefix("model.", state));
   optimizer.load_state_dict(under_prefix("optimizer.", state));
@@ -187,8 +199,9 @@ int main(int argc, char** argv) {
       throw Error(
           "under a launcher each process is one rank with its own device. Leave out --devices and --strategy dp.");
     }
-    const example::CnnData sets =
-        pictures->count() != 0 ? example::read_pictures(settings.images) : example::read_idx_files(settings.data);
+    const data::LoaderOptions checking{.rank = group.rank(), .world_size = group.size(), .workers = settings.workers};
+    const example::CnnData sets = pictures->count() != 0 ? example::read_pictures(settings.images, checking)
+                                                         : example::read_idx_files(settings.data);
     if (group.rank() == 0) fmt::print("{}", sets.summary);
     if (group.size() > 1) return train_rank(settings, sets, group);
     if (settings.strategy == "ddp")

@@ -18,6 +18,7 @@ struct CnnData {
   std::int64_t channels = 1, classes = 10;
   ImageSet train, test;
   std::string class_names{}, summary{};  // of a folder
+  std::uint64_t fingerprint = 0;         // of the names of the pictures to train on
 };
 
 inline shoal::Tensor read_idx_part(const std::filesystem::path& folder, const std::string& name) {
@@ -59,6 +60,33 @@ inline ImageSet picture_set(const shoal::data::ImageFolder& folder, std::vector<
   return [=](shoal::data::LoaderOptions options) { return shoal::data::Loader(size, read, options); };
 }
 
+// Reads each picture once, so that all damaged ones are named together, and before training. Each process of a job
+// takes its part.
+inline void require_readable(const shoal::data::ImageFolder& folder, const shoal::data::LoaderOptions& options) {
+  std::vector<std::string> faults(folder.size());
+  const auto read = [&](std::int64_t place) {
+    const std::int64_t index = (place * options.world_size) + options.rank;
+    try {
+      static_cast<void>(folder(index));
+    } catch (const shoal::Error& error) {
+      faults[index] = error.what();
+    }
+    return shoal::Tensor();
+  };
+  const std::int64_t own = (folder.size() + options.world_size - 1 - options.rank) / options.world_size;
+  for ([[maybe_unused]] const auto& batch : shoal::data::Loader(own, read, {.workers = options.workers})) {
+  }
+  std::erase(faults, "");
+  if (faults.empty()) return;
+  throw shoal::Error(fmt::format("{} of the pictures cannot be read:\n{}", faults.size(), fmt::join(faults, "\n")));
+}
+
+// FNV-1a, which is the same on every machine.
+inline std::uint64_t fingerprint(const std::string& text, std::uint64_t before) {
+  for (const unsigned char byte : text) before = (before ^ byte) * 0x100000001B3U;
+  return before;
+}
+
 // The first of these folders in `root` that holds folders itself, as a class with pictures of trains does not.
 inline std::filesystem::path split_folder(const std::filesystem::path& root, std::initializer_list<const char*> names) {
   for (const char* name : names) {
@@ -72,7 +100,7 @@ inline std::filesystem::path split_folder(const std::filesystem::path& root, std
 
 // `root`, or its folder `train`, holds a folder for each class. Unless `test` or `val` stands beside `train`, every
 // fifth picture is kept for the test.
-inline CnnData read_pictures(const std::filesystem::path& root) {
+inline CnnData read_pictures(const std::filesystem::path& root, const shoal::data::LoaderOptions& checking) {
   const auto train_root = split_folder(root, {"train", "Train", "training", "Training"});
   const auto test_root = split_folder(root, {"test", "Test", "testing", "Testing", "val", "valid", "validation"});
   const shoal::data::ImageFolder train(train_root.empty() ? root : train_root);
@@ -87,13 +115,18 @@ inline CnnData read_pictures(const std::filesystem::path& root) {
     throw shoal::Error(fmt::format("{} has {} pictures, in the classes: {}. It needs at least 5, in two class folders.",
                                    root.string(), train.size(), names));
   }
+  require_readable(train, checking);
+  if (!holds_out) require_readable(test, checking);
+  std::uint64_t listing = 0;
+  for (const std::int64_t i : trained) listing = fingerprint(train.path(i).lexically_relative(root), listing);
   return {.channels = 3,
           .classes = std::ssize(train.classes()),
           .train = picture_set(train, trained, true),
           .test = picture_set(test, tested, false),
           .class_names = names,
           .summary = fmt::format("{} pictures to train on, and {} to test ({}). The classes: {}\n", trained.size(),
-                                 tested.size(), holds_out ? "every fifth" : test_root.string(), names)};
+                                 tested.size(), holds_out ? "every fifth" : test_root.string(), names),
+          .fingerprint = listing};
 }
 
 }  // namespace example

@@ -65,13 +65,18 @@ class Pictures(unittest.TestCase):
         self.assertIn("24 pictures to train on, and 2 to test", output)
         self.assertIn("test accuracy 1.0000", output)
 
-    def test_it_resumes_exactly_with_any_workers_but_not_on_other_classes(self):
+    def test_it_resumes_exactly_with_any_workers_but_not_on_other_pictures(self):
         write_classes(self.root, 5)
         whole, parts = self.folder / "whole", self.folder / "parts"
         self.cnn("--epochs", 2, "--save", whole, "--workers", 0)
         self.cnn("--epochs", 1, "--save", parts)
         self.cnn("--epochs", 2, "--save", parts, "--resume", parts, "--workers", 3)
         self.assertEqual(parts.read_bytes(), whole.read_bytes())
+        self.assertIn("another --seed", self.cnn("--resume", whole, "--seed", 1, status=1))
+        self.root = self.root.rename(self.folder / "moved")
+        self.cnn("--resume", whole)
+        write_png(self.root / "blue/00.png", 20, 20, 2)
+        self.assertIn("other pictures", self.cnn("--resume", whole, status=1))
         (self.root / "red").rename(self.root / "amber")
         self.assertIn("trained on the classes blue, green, red", self.cnn("--resume", whole, status=1))
 
@@ -80,9 +85,13 @@ class Pictures(unittest.TestCase):
         write_classes(self.root, 5, ["red"])
         self.assertIn("two class folders", self.cnn(status=1))
         write_classes(self.root, 5, ["blue"])
-        cut = self.root / "red/1.png"
-        cut.write_bytes(cut.read_bytes()[:200])
-        self.assertIn(str(cut), self.cnn(status=1))
+        trained, tested = self.root / "red/1.png", self.root / "red/4.png"
+        for cut in (trained, tested):
+            cut.write_bytes(cut.read_bytes()[:200])
+        output = self.cnn(status=1)
+        self.assertIn(str(trained), output)
+        self.assertIn(str(tested), output)
+        self.assertNotIn("epoch", output)
 
     def test_the_gan_writes_a_sheet_of_64_samples(self):
         (self.folder / "train-images-idx3-ubyte").write_bytes(struct.pack(">4I", 0x803, 1, 28, 28) + bytes(784))
