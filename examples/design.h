@@ -6,7 +6,9 @@
 #include <strings.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -68,7 +70,17 @@ inline shoal::Tensor complete_rows(const shoal::data::Table& table, const std::v
     fmt::print("Left out {} of {} rows for missing values: {}.\n", missing.size(0) - rows.size(0), missing.size(0),
                fmt::join(gaps, ", "));
   }
+  if (2 * rows.size(0) < missing.size(0))
+    fmt::print("To keep more rows, give --columns without those that have many gaps.\n");
   return rows;
+}
+
+// Spreadsheets often end in a row of totals, which would outweigh all the others.
+inline bool ends_in_total(const shoal::Tensor& column) {
+  const std::vector<double> values = column[~isnan(column)].to_vector<double>();
+  if (values.size() < 5) return false;
+  const double others = std::accumulate(values.begin(), values.end() - 1, 0.0);
+  return std::abs(values.back() - others) < 1e-4 * std::abs(others);
 }
 
 // Reads the table, and prints what it leaves out or turns into indicators. `as_text` names columns of numbers that
@@ -123,6 +135,10 @@ inline Design read_design(const std::string& path, shoal::data::CsvOptions csv, 
   }
   design.x = cat(features, 1);
   design.y = rows.narrow(1, target, 1);
+  if (const shoal::Tensor given = table.values.narrow(1, target, 1);
+      ends_in_total(given.flatten()) && given[-1].item() == design.y[-1].item()) {
+    fmt::print("The last row's {} is the sum of those above it. If that row holds totals, remove it.\n", design.target);
+  }
   return design;
 }
 

@@ -52,9 +52,9 @@ inline void check_marks(const Mark& point, const Mark& comma, std::optional<char
   const Mark& unexpected = separator == ';' ? point : comma;
   if (!unexpected.first.empty() && !unexpected.surely_decimal) {
     fail(
-        "{} may have a decimal mark or a thousands separator, and no other cell tells. Set the decimal option, or "
-        "save the file without thousands separators.",
-        place(unexpected.first));
+        "{} may have a decimal mark or a thousands separator, and no other cell tells. Set the decimal option to '{}' "
+        "if it is a decimal mark. If it is not, save the file without thousands separators.",
+        place(unexpected.first), separator == ';' ? '.' : ',');
   }
 }
 

@@ -234,8 +234,8 @@ TEST_CASE("a row of the wrong length is never skipped") {
 }
 
 TEST_CASE("a mark that may separate thousands is not guessed at") {
-  check_refused("a\tb\n1,234\t5\n", "Set the decimal option");
-  check_refused("a;b\n1.234;5\n", "Set the decimal option");
+  check_refused("a\tb\n1,234\t5\n", "Set the decimal option to ',' if it is a decimal mark");
+  check_refused("a;b\n1.234;5\n", "Set the decimal option to '.' if");
   check_table("a\tb\n1,250\t5\n", {"a", "b"}, {1.25, 5}, {.decimal = ','});
   check_table("a;b\n1,250;5\n", {"a", "b"}, {1.25, 5});
   check_refused("a;b\n1.234;5\n2;0,5\n", R"("1.234" on line 2 has a point but "0,5" on line 3 has a comma)");
