@@ -1,6 +1,8 @@
 // Each tensor of a batch is allocated once, and every sample is copied into its row.
 #include "data/collate.h"
 
+#include <cmath>
+
 #include "engine/copy.h"
 #include "engine/require.h"
 #include "engine/tensor_impl.h"
@@ -34,6 +36,12 @@ Tensor join(const std::vector<std::vector<Tensor*>>& samples, std::size_t which,
   }
   if (!first.defined()) return {};
 
+  if (padding && !is_floating(first.dtype())) {
+    const auto value = padding->as<double>();
+    require(first.dtype() == DType::boolean ? value == 0 || value == 1 : value == std::trunc(value),
+            "tensor {} is {}, which cannot hold the padding {}. Give Pad a value for each tensor.", which,
+            first.dtype(), value);
+  }
   Tensor batch = padding ? full(sizes, *padding, {first.dtype(), first.device()}) : empty(sizes, first);
   const Shape row_strides = row_major(std::vector(sizes.begin() + 1, sizes.end()));
   for (std::int64_t row = 0; row < std::ssize(samples); ++row) {

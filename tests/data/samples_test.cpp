@@ -160,6 +160,9 @@ TEST_CASE("an exception reaches the caller at its batch, with the sample's index
   CHECK_ERROR(*Loader(9, ragged, {.batch_size = 2}, Pad{{1, 2, 3}}).begin(), "3 values", "2 tensors");
   const auto byte = [](std::int64_t) { return zeros({1}, {DType::uint8}); };
   CHECK_ERROR(*Loader(1, byte, {}, Pad{{-100}}).begin(), "-100");
+  CHECK_ERROR(*Loader(1, byte, {}, Pad{{0.5}}).begin(), "cannot hold the padding 0.5");
+  const auto mask = [](std::int64_t) { return zeros({1}, {DType::boolean}); };
+  CHECK_ERROR(*Loader(1, mask, {}, Pad{{-100}}).begin(), "cannot hold the padding -100");
   CHECK_ERROR(Loader(9, noisy, {.workers = -1}), "workers is -1");
 }
 
@@ -206,6 +209,21 @@ TEST_CASE("the child of a fork goes on with a pass whose workers it does not hav
   waitpid(child, &status, 0);
   CHECK(status == 0);
   CHECK(total == 190);
+}
+
+TEST_CASE("a run whose step chooses its place resumes exactly, though it looks at a batch first") {
+  const auto seen = [](std::int64_t step) {
+    Loader loader(8, noisy, {.batch_size = 2, .shuffle = true});
+    std::ignore = *loader.begin();
+    std::vector<Values> batches;
+    while (step < 8) {
+      loader.set_epoch(step / loader.size(), step % loader.size());
+      for (const auto [input, target] : loader) ++step, batches.push_back(input.to_vector<double>());
+    }
+    return batches;
+  };
+  const auto whole = seen(0);
+  CHECK(seen(2) == std::vector(whole.begin() + 2, whole.end()));
 }
 
 }  // namespace
