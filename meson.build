@@ -50,15 +50,14 @@ shoal_lib = shared_library('shoal', sources,
   install: true)
 shoal_dep = declare_dependency(link_with: shoal_lib, include_directories: root, dependencies: threads_dep)
 meson.override_dependency('shoal', shoal_dep)
-tool_options = get_option('optimization') in ['2', '3'] ? ['optimization=1'] : []  # their flags' parser is slow to compile
 shoal_run = executable('shoal-run', shoal_run_sources,
   dependencies: [shoal_dep, fmt_dep, cli_dep],
-  override_options: tool_options,
+  override_options: ['optimization=1'],
   install_rpath: '$ORIGIN' / '..' / get_option('libdir'),
   install: true)
 shoal_trace = executable('shoal-trace', trace_tool_source,
   dependencies: [shoal_dep, fmt_dep, cli_dep],
-  override_options: tool_options,
+  override_options: ['optimization=1'],
   install_rpath: '$ORIGIN' / '..' / get_option('libdir'),
   install: true)
 import('pkgconfig').generate(
