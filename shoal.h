@@ -5,6 +5,7 @@
 #include "data/images/images.h"
 #include "data/loader.h"
 #include "data/scalar_log.h"
+#include "engine/autocast.h"
 #include "engine/autograd.h"
 #include "engine/gpu_modes.h"
 #include "engine/random.h"

@@ -107,7 +107,7 @@ void to_host(void* values, DType dtype, const Tensor& tensor) {
       const auto* first = reinterpret_cast<const From*>(raw.data());
       if constexpr (std::same_as<To, std::int64_t> || std::same_as<To, std::uint8_t>) {
         for (const From value : std::span(first, static_cast<std::size_t>(tensor.numel())))
-          require(holds<To>(value), "copy_to: {} cannot hold {}. Read the tensor as double.", dtype, value);
+          require(holds<To>(value), "copy_to: {} cannot hold {}. Read the tensor as double.", dtype, Wide<From>(value));
       }
       std::transform(first, first + tensor.numel(), static_cast<To*>(values), convert<To, From>);
     });

@@ -3,16 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
+#include "engine/bfloat16.h"
 #include "engine/dtype_table.h"
 #include "engine/error.h"
-
-// Marks a function that both the host and a GPU kernel call.
-#ifdef __CUDACC__
-#define SHOAL_ANYWHERE __host__ __device__
-#else
-#define SHOAL_ANYWHERE
-#endif
 
 namespace shoal::detail {
 
@@ -27,8 +22,16 @@ void dispatch_floating(DType dtype, Body body) {
     case DType::int64:
     case DType::uint8:
     case DType::boolean:
-      throw Error("a floating kernel was given integers. This is a fault in shoal.");
+    case DType::bfloat16:
+      throw Error(std::string("a kernel for float32 and float64 was given ") + facts_of(dtype).name +
+                  ". This is a fault in shoal.");
   }
+}
+
+// The same for kernels that take BFloat16 too.
+template <class Body>
+void dispatch_any_floating(DType dtype, Body body) {
+  dtype == DType::bfloat16 ? body(BFloat16{}) : dispatch_floating(dtype, body);
 }
 
 // Calls body(T{}) for the dtype's T.
@@ -45,6 +48,8 @@ void dispatch(DType dtype, Body body) {
       return body(std::uint8_t{});
     case DType::boolean:
       return body(bool{});
+    case DType::bfloat16:
+      return body(BFloat16{});
   }
 }
 

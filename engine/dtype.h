@@ -9,7 +9,7 @@
 namespace shoal {
 
 // The type of a tensor's elements.
-enum class DType { float32, float64, int64, uint8, boolean };
+enum class DType { float32, float64, int64, uint8, boolean, bfloat16 };
 std::ostream& operator<<(std::ostream& stream, DType dtype);
 
 namespace detail {

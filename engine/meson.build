@@ -5,5 +5,5 @@ sources += files(
 subdir('autograd')
 subdir('runtime')
 sources += files('cpu/backend.cpp', 'cpu/map.cpp', 'cpu/threads.cpp')
-install_headers('autograd.h', 'device.h', 'dtype.h', 'error.h', 'gpu_modes.h', 'random.h', 'shape.h', 'tensor.h',
-  'warning.h', subdir: 'shoal/engine')
+install_headers('autocast.h', 'autograd.h', 'device.h', 'dtype.h', 'error.h', 'gpu_modes.h', 'random.h', 'shape.h',
+  'tensor.h', 'warning.h', subdir: 'shoal/engine')

@@ -268,11 +268,12 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
     op.require(fits, "the mask {} does not broadcast to the scores {}.", mask.shape(), scores);
     op.require(mask.dtype() == DType::boolean || is_floating(mask.dtype()),
                "the mask is {}, but must be boolean or floating. Write mask != 0.", mask.dtype());
-    if (is_floating(mask.dtype())) mask = mask.to(query.dtype());
+    if (is_floating(mask.dtype())) mask = mask.to(wide(query.dtype()));
     mask = grouped(mask, count_elements(batch_of(mask)) == 1 ? batch_of(mask) : batch, key_heads);
   }
-  const auto prepared = [&](const Tensor& x) { return grouped(x, batch, key_heads); };
+  const auto prepared = [&](const Tensor& x) { return grouped(widened(autocast(x)), batch, key_heads); };
   Tensor out = attend(op, prepared(query), prepared(key), prepared(value), mask, options)
+                   .to(task_context().autocast && query.dtype() == DType::float32 ? DType::bfloat16 : query.dtype())
                    .reshape(joined(rows, {value.size(-1)}));
   for (const Tensor& x : {query, key}) {  // the reshapes may have hidden that the batch is first
     if (x.dim() == out.dim() && impl(x).batch.place == BatchMark::first) impl(out).batch = impl(x).batch;

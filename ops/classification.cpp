@@ -125,6 +125,7 @@ Tensor fused(const Op& op, const Tensor& logits, const Tensor& classes, const Cr
 }  // namespace
 
 Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, CrossEntropyOptions options) const {
+  if (is_bfloat16(logits)) return (*this)(widened(logits), widened(classes), options);
   const Op op("cross_entropy", logits, classes);
   const Tensor weights = class_weights(op, logits, options);
   const int dim = class_dim(logits);
@@ -146,6 +147,7 @@ Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, Cro
 
 template <class>
 Tensor nll_loss(const Tensor& input, const Tensor& target, const CrossEntropyOptions& options) {
+  if (is_bfloat16(input)) return nll_loss(widened(input), target, options);
   const Op op("nll_loss", input, target);
   const Tensor weights = class_weights(op, input, options);
   require_classes(op, input, target, options.ignore_index,

@@ -96,13 +96,13 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias, Con
              input.size(1), weight.shape(), expected,
              input.size(3) == expected ? " If the input is NHWC, permute it with {0, 3, 1, 2}." : "");
   require_bias(op, bias, weight, weight.size(0));
-  Tensor x = input;
+  Tensor x = autocast(input);
   if (options.padding_mode != PadMode::zeros) {
     const Size2d padding = std::exchange(options.padding, 0);
     x = pad(x, {padding.width, padding.width, padding.height, padding.height}, options.padding_mode);
   }
   const Window window = window_of(weight, options);
-  return convolved(op.name(), x, weight, bias, output_shape(op, x, weight.size(0), window), window);
+  return convolved(op.name(), x, autocast(weight), autocast(bias), output_shape(op, x, weight.size(0), window), window);
 }
 
 template <class>
@@ -135,9 +135,10 @@ Tensor conv_transpose2d(const Tensor& input, const Tensor& weight, const Tensor&
                     side(3, w.stride_x, w.pad_x, w.dilation_x, extra.width)};
   // The kernels expect the size that a convolution of the result would have.
   const Shape missing{0, extra.width / w.stride_x, 0, extra.height / w.stride_y};
+  const Tensor x = autocast(input);
   const Tensor out =
-      input_gradient(op.name(), missing == Shape{0, 0, 0, 0} ? input : pad(input, missing), weight, shape, w);
-  return bias.defined() ? out + bias.reshape({channels, 1, 1}) : out;
+      input_gradient(op.name(), missing == Shape{0, 0, 0, 0} ? x : pad(x, missing), autocast(weight), shape, w);
+  return bias.defined() ? out + autocast(bias).reshape({channels, 1, 1}) : out;
 }
 
 template <class>

@@ -34,7 +34,7 @@ Tensor ramp(const char* name, std::int64_t count, double start, double step, con
   if (count > 0) {
     for (const double end : {start, start + static_cast<double>(count - 1) * step}) require_holds(name, dtype, end);
   }
-  Tensor out = empty({count}, is_floating(dtype) ? dtype : DType::float64, device_of(options));
+  Tensor out = empty({count}, is_floating(dtype) ? wide(dtype) : DType::float64, device_of(options));
   Op(name, out)->ramp(out, start, step);
   return out;
 }
@@ -63,7 +63,12 @@ void require_rows_of_choices(const Op& op, const Tensor& probabilities, std::int
 void detail::draw(const char* name, const Tensor& out, Distribution distribution, double a, double b) {
   const Op op(name, out);
   op.require(is_floating(out.dtype()), "the dtype is {}, but must be floating. randint makes integers.", out.dtype());
-  op->random(out, take_for(out), distribution, a, b);
+  if (!is_bfloat16(out)) return op->random(out, take_for(out), distribution, a, b);
+  const Tensor values = empty_like(out, DType::float32);
+  draw(name, values, distribution, a, b);
+  copy_into(out, values);
+  // What is rounded up to the open end goes to the other, which rounding gave too few.
+  if (distribution == Distribution::uniform) copy_into(out, masked_fill(constant_of(out), constant_of(out) >= b, a));
 }
 
 Tensor detail::from_values(const void* values, std::size_t count, DType dtype, const Shape& shape,
@@ -124,7 +129,7 @@ Tensor randperm(std::int64_t n, TensorOptions options) {
 Tensor multinomial(const Tensor& probabilities, std::int64_t count) {
   const Op op("multinomial", probabilities);
   require_rows_of_choices(op, probabilities, count);
-  const Tensor rows = probabilities.detach().reshape({-1, probabilities.size(-1)});
+  const Tensor rows = widened(probabilities.detach()).reshape({-1, probabilities.size(-1)});
   const Tensor out = empty({rows.size(0), count}, DType::int64, rows.device());
   op->multinomial(out, as_contiguous(rows), take_for(out));
   op->check_indices(out, rows.size(1), 0,
@@ -143,7 +148,7 @@ Tensor multinomial(const Tensor& probabilities, std::int64_t count, bool replace
   // Each choice waits a random time, exponential at the rate of its probability. The first to arrive are a fair draw.
   const NoGrad no_grad;
   const Tensor waits =
-      -log(clamp_min(rand(probabilities.shape(), {probabilities.dtype(), probabilities.device()}), 1e-30));
+      -log(clamp_min(rand(probabilities.shape(), {wide(probabilities.dtype()), probabilities.device()}), 1e-30));
   const Sorted first = topk(probabilities / waits, count);
   require_all(
       (amin(probabilities, -1) >= 0) & isfinite(amax(probabilities, -1)) & (amin(first.values, -1) > 0),

@@ -48,6 +48,8 @@ struct GroupNormGradient {
 
 template <class>
 Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight, const Tensor& bias, double eps) {
+  if (is_bfloat16(x) || is_bfloat16(weight) || is_bfloat16(bias))
+    return group_norm(widened(x), groups, widened(weight), widened(bias), eps).to(x.dtype());
   const Op op("group_norm", x, weight, bias);
   op.require_floating({x, weight, bias});
   op.require(x.dim() >= 2, "the input has shape {}, but must be [batch, channels, ...].", x.shape());
@@ -70,6 +72,7 @@ SHOAL_INSTANTIATE(group_norm)
 
 template <class>
 Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
+  if (is_bfloat16(x) || is_bfloat16(weight)) return rms_norm(widened(x), widened(weight), eps).to(x.dtype());
   const Op op("rms_norm", x, weight);
   op.require_floating({x, weight});
   op.require(x.dim() > 0, "the input has shape {}, but must be [..., features].", x.shape());

@@ -1,5 +1,6 @@
 // What a kind of device computes for the ops. A kernel checks nothing and records nothing: the op has allocated the
 // outputs, which come first. All tensors are on one device, may be empty, and are row-major unless it says otherwise.
+// For a kernel that does not say that it takes bfloat16, the op widens that to float32.
 #pragma once
 
 #include <array>
@@ -59,8 +60,8 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
 // The list is a macro so that the interface and ops/portable/, which implements all of it, cannot drift apart.
 // clang-format off
 #define SHOAL_KERNELS(KERNEL) \
-  SHOAL_LAYER_KERNELS(KERNEL)                                                                                        \
-  /* Element-wise, on one shape with any strides. The output may be one of the inputs. */                              \
+  SHOAL_LAYER_KERNELS(KERNEL)                                                                                          \
+  /* Element-wise, on one shape with any strides. The output may be one of the inputs. Also bfloat16. */               \
   KERNEL(unary(const functor::Unary& op, In out, In x))                                                                \
   KERNEL(unary_grad(const functor::Unary& op, In out, In grad, In kept))                                               \
   KERNEL(binary(const functor::Binary& op, In out, In a, In b))                                                        \
@@ -92,6 +93,7 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
   KERNEL(batch_norm_sums(In sums, In grad, In stats, In x))                                                            \
   KERNEL(batch_norm_grad(In out, In grad, In stats, In x, In weight, In sums))                                         \
   /* `extent` is the table's; `indices` is 1-D, or if `each` has the picked tensor's shape. Bad indices are skipped. */\
+  /* Also bfloat16. */                                                                                                 \
   KERNEL(pick(In picked, In table, In indices, Extent extent, bool each))                                              \
   KERNEL(pick_grad(In table, In picked, In indices, Extent extent, bool each))                                         \
   KERNEL(arange(In out, std::int64_t start, std::int64_t step))                                                        \
@@ -103,11 +105,12 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
   /* `weights` is [rows, n]. A row that is no distribution gives -1. */                                                \
   KERNEL(multinomial(In out, In weights, Generator generator))                                                         \
   /* [M, K] by [K, N], or a batch of each. A matrix of a or b is row-major or column-major, maybe with gaps; the */    \
-  /* batch stride is anything; no size is 0. `bias` is [N] or undefined. float32, float64 or int64. */                 \
+  /* batch stride is anything; no size is 0. `bias` is [N] or undefined. Floating or int64. */                         \
+  /* With a and b in bfloat16, `out` and `bias` are both that or both float32. */                                      \
   KERNEL(matmul(In out, In a, In b, In bias))                                                                          \
   /* out += a b, for floating matrices as above and no batch. */                                                       \
   KERNEL(add_matmul(In out, In a, In b))                                                                               \
-  /* Images have NCHW shapes, lie in memory as NHWC and are not empty. `bias` may be undefined. */                     \
+  /* Images have NCHW shapes, lie in memory as NHWC and are not empty. `bias` may be undefined. Also bfloat16. */      \
   KERNEL(conv2d(In out, In x, In weight, In bias, const Window& window))                                               \
   KERNEL(conv2d_input_grad(In out, In grad, In weight, const Window& window))                                          \
   KERNEL(conv2d_weight_grad(In out, In grad, In x, const Window& window))                                              \
@@ -117,7 +120,7 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
   KERNEL(avg_pool2d(In out, In x, const Window& window))                                                               \
   KERNEL(avg_pool2d_grad(In out, In grad, const Window& window))                                                       \
   /* Many tensors at once. Each entry has a parameter, its gradient, and then the velocity (null without momentum) */  \
-  /* or the two averages. */                                                                                           \
+  /* or the two averages. All of these take bfloat16. */                                                               \
   KERNEL(sgd(const TensorList& list, const SgdStep& step))                                                             \
   KERNEL(adam(const TensorList& list, const AdamStep& step))                                                           \
   /* Each entry has a target and a source. copy_each takes any dtype, and a null source for zeros. */                  \

@@ -42,11 +42,13 @@ Tensor weight_for(const char* name, const Tensor& input, const Tensor& weight) {
   if (!weight.defined()) return weight;
   require(broadcast(Op(name, input), input.shape(), weight.shape()) == input.shape(),
           "{}: the weight or pos_weight {} does not broadcast to the input {}.", name, weight.shape(), input.shape());
-  return weight.to(input.device()).to(is_floating(input.dtype()) ? input.dtype() : DType::float32);
+  return weight.to(input.device()).to(is_floating(input.dtype()) ? wide(input.dtype()) : DType::float32);
 }
 
 Tensor pairwise(const char* name, const functor::Binary& functor, const Tensor& input, const Tensor& target,
                 const LossOptions& options) {
+  if (is_bfloat16(input) || is_bfloat16(target))
+    return pairwise(name, functor, widened(input), widened(target), options);
   require_alike(name, input, target);
   require(!options.pos_weight.defined(), "{}: pos_weight is for binary_cross_entropy_with_logits alone.", name);
   const Reduction reduction = options.reduction;
@@ -79,7 +81,8 @@ Tensor Loss::operator()(const Tensor& input, const Tensor& target, LossOptions o
     return pairwise(name, functor, input, target, options);
   // The weights p t and 1 - t on the two outcomes are the plain loss for another target, times their sum.
   require_alike(name, input, target);
-  const Tensor positive = weight_for(name, input, options.pos_weight) * target, total = positive + (1 - target);
+  const Tensor positive = weight_for(name, input, options.pos_weight) * widened(target),
+               total = positive + (1 - widened(target));
   const Tensor weight = options.weight.defined() ? total * weight_for(name, input, options.weight) : total;
   return pairwise(name, functor, input, positive / masked_fill(total, total == 0, 1), {options.reduction, weight});
 }
@@ -107,7 +110,7 @@ template <class>
 Tensor kl_div(const Tensor& input, const Tensor& target, const KlDivOptions& options) {
   if (!options.log_target) return pairwise("kl_div", functor::Divergence{}, input, target, {options.reduction});
   require_alike("kl_div", input, target);
-  return reduced(exp(target) * (target - input), options.reduction);
+  return reduced(exp(widened(target)) * (widened(target) - widened(input)), options.reduction);
 }
 
 template Tensor l1_loss<>(const Tensor&, const Tensor&, const LossOptions&);

@@ -1,6 +1,7 @@
 #include "ops/matmul.h"
 
 #include "engine/autograd/formula.h"
+#include "ops/convert.h"
 #include "ops/op.h"
 #include "ops/reduce.h"
 
@@ -32,9 +33,9 @@ bool lies_in_rows(const Tensor& x) { return lies_along(x, -1, -2); }
 // Libraries take matrices that lie in rows or in columns; anything else is copied.
 Tensor as_matrices(const Tensor& x) { return lies_in_rows(x) || lies_along(x, -2, -1) ? x : as_contiguous(x); }
 
-// [M, K] by [K, N], or a batch of each, outside the graph.
-Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
-  Tensor out = empty(with_size(a.shape(), -1, b.size(-1)), a);
+// [M, K] by [K, N], or a batch of each, outside the graph. That of two bfloat16 may be asked for as float32.
+Tensor product(const Tensor& a, const Tensor& b, const Tensor& bias = {}, std::optional<DType> dtype = {}) {
+  Tensor out = empty(with_size(a.shape(), -1, b.size(-1)), dtype.value_or(a.dtype()), a.device());
   if (a.numel() != 0 && b.numel() != 0) {
     kernels(a.device()).matmul(out, as_matrices(a), as_matrices(b), bias.defined() ? as_contiguous(bias) : bias);
   } else if (bias.defined()) {
@@ -68,7 +69,27 @@ Tensor recorded_product(const Op& op, const Tensor& a, const Tensor& b) {
 Tensor weight_gradient(const Node& node, const Tensor& grad, const Tensor& x) {
   const Tensor a = transposed(grad);
   const auto add = [&](const Tensor& sum) { kernels(x.device()).add_matmul(sum, a, as_matrices(x)); };
-  return a.numel() != 0 && x.numel() != 0 && add_to_leaf(node, 1, add) ? Tensor() : product(a, x);
+  return a.numel() != 0 && x.numel() != 0 && add_to_leaf(node, 1, add) ? Tensor()
+                                                                       : product(a, x, {}, node.slot_of(1).dtype);
+}
+
+// What autocast() would give, outside the graph.
+Tensor operand(const Tensor& x) {
+  return task_context().autocast && x.defined() && x.dtype() == DType::float32 ? converted(x, DType::bfloat16) : x;
+}
+
+// linear's gradients as recorded ops. `x` and `w` are the operands, which Autocast may have rounded.
+Gradients recorded_linear_gradients(const Tensor& grad, const Node& node, const Tensor& x, const Tensor& w) {
+  const auto input = [&](std::size_t i, const Tensor& value) {
+    return node.inputs[i].node ? node.input(i, converted(value, node.slot_of(i).dtype)).to(value.dtype()) : value;
+  };
+  Gradients grads{node.needs(0) ? matmul(grad, input(1, w)) : Tensor(),
+                  node.needs(1) ? matmul(grad.transpose(0, 1), input(0, x)) : Tensor(),
+                  node.needs(2) ? wide_sum(grad, 0) : Tensor()};
+  for (std::size_t i = 0; i < grads.size(); ++i) {
+    if (node.needs(i)) grads[i] = grads[i].to(node.slot_of(i).dtype);
+  }
+  return grads;
 }
 
 // The product of x's vectors with a matrix, in x's shape.
@@ -88,15 +109,16 @@ Shape followed_by(Shape batch, std::int64_t rows, std::int64_t columns) {
 
 }  // namespace
 
-Tensor matmul(const Tensor& a, const Tensor& b) {
-  const Op op("matmul", a, b);
+Tensor matmul(const Tensor& left, const Tensor& right) {
+  const Op op("matmul", left, right);
+  const Tensor a = autocast(left), b = autocast(right);
   op.require(a.dim() > 0 && b.dim() > 0, "shapes {} and {}: each needs a dimension. Use * for a number.", a.shape(),
              b.shape());
   op.require(a.size(-1) == b.size(b.dim() == 1 ? 0 : -2), "inner sizes differ: {} and {}. Transpose one?", a.shape(),
              b.shape());
   op.require(a.dtype() == b.dtype() && size_of(a.dtype()) > 1,
-             "the tensors are {} and {}, but must both be float32, float64 or int64. Convert with to(DType).",
-             a.dtype(), b.dtype());
+             "the tensors are {} and {}, but must have one dtype, floating or int64. Convert with to(DType).",
+             left.dtype(), right.dtype());
   if (b.dim() == 1) return matmul(a, b.unsqueeze(1)).squeeze(-1);
   if (a.dim() == 1) return matmul(a.unsqueeze(0), b).squeeze(-2);
   if (a.dim() == 2 && b.dim() == 2) {
@@ -125,18 +147,17 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
                weight.shape());
   }
   const Tensor x = input.dim() == 2 ? input : input.dim() == 1 ? input.unsqueeze(0) : input.flatten(0, -2);
-  const Tensor out = differentiable(op.record(
-      product(x, transposed(weight), bias), {x, weight, bias},
-      [x = saved_for(weight, x), w = saved_for(x, weight)](const Tensor& grad, const Node& node) {
-        if (creating_graph()) {
-          return Gradients{node.needs(0) ? matmul(grad, node.input(1, *w)) : Tensor(),
-                           node.needs(1) ? matmul(grad.transpose(0, 1), node.input(0, *x)) : Tensor(),
-                           node.needs(2) ? sum(grad, 0) : Tensor()};
-        }
-        const Tensor g = as_matrices(grad);
-        return Gradients{node.needs(0) ? product(g, *w) : Tensor(),
-                         node.needs(1) ? weight_gradient(node, g, *x) : Tensor(), node.needs(2) ? sum(g, 0) : Tensor()};
-      }));
+  // Autocast's casts are not recorded, so that float32 gradients come straight from the products, unrounded.
+  const Tensor rows = operand(x), w = operand(weight);
+  const Tensor out = differentiable(
+      op.record(product(rows, transposed(w), operand(bias)), {x, weight, bias},
+                [x = saved_for(weight, rows), w = saved_for(x, w)](const Tensor& grad, const Node& node) {
+                  if (creating_graph()) return recorded_linear_gradients(grad, node, *x, *w);
+                  const Tensor g = as_matrices(grad);
+                  return Gradients{node.needs(0) ? product(g, *w, {}, node.slot_of(0).dtype) : Tensor(),
+                                   node.needs(1) ? weight_gradient(node, g, *x) : Tensor(),
+                                   node.needs(2) ? wide_sum(g, 0).to(node.slot_of(2).dtype) : Tensor()};
+                }));
   if (impl(x).batch.dim() == 0 && impl(weight).batch.dim() == 0) mark_nonlinear(out, op.name());
   return input.dim() == 2 ? out : unflattened(out, input);
 }

@@ -1,5 +1,6 @@
 #include "ops/normalize.h"
 
+#include <array>
 #include <tuple>
 
 #include "engine/autograd/checkpoint.h"
@@ -154,6 +155,16 @@ Tensor dropped(const char* name, const Tensor& x, double p, bool training, bool 
 
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
                   const Tensor& bias, BatchNormOptions options) {
+  if (std::ranges::any_of(std::array{x, running_mean, running_var, weight, bias}, is_bfloat16)) {
+    const Tensor means = widened(running_mean), variances = widened(running_var);
+    const Tensor out = batch_norm(widened(x), means, variances, widened(weight), widened(bias), options);
+    for (const auto& [running, updated] : {std::tie(running_mean, means), std::tie(running_var, variances)}) {
+      if (!is_bfloat16(running) || !options.training) continue;
+      copy_into(running, updated);
+      mark_changed(running);
+    }
+    return out.to(x.dtype());
+  }
   const Op op("batch_norm", x, running_mean, running_var, weight, bias);
   op.require_floating({x, running_mean, running_var, weight, bias});
   op.require(x.dim() >= 2 && x.size(1) > 0, "the input has shape {}, but must be [batch, channels, ...].", x.shape());
@@ -182,6 +193,8 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
 }
 
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
+  if (is_bfloat16(x) || is_bfloat16(weight) || is_bfloat16(bias))
+    return layer_norm(widened(x), widened(weight), widened(bias), eps).to(x.dtype());
   const Op op("layer_norm", x, weight, bias);
   op.require_floating({x, weight, bias});
   op.require(x.dim() > 0 && x.size(-1) > 0, "the input has shape {}, but must be [..., features].", x.shape());

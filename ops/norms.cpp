@@ -22,6 +22,7 @@ Tensor root(const Tensor& x, double power) {
 
 template <class>
 Tensor logsumexp(const Tensor& x, const Dims& dims, bool keepdim) {
+  if (is_bfloat16(x)) return as_statistic(logsumexp(widened(x), dims, keepdim));
   const Op op("logsumexp", x);
   if (x.numel() == 0) return log(sum(exp(x), dims, keepdim));
   const Tensor values = is_floating(x.dtype()) ? x : x.to(DType::float32), top = amax(values.detach(), dims, true);
@@ -31,6 +32,7 @@ Tensor logsumexp(const Tensor& x, const Dims& dims, bool keepdim) {
 
 template <class>
 Tensor stddev(const Tensor& x, const Dims& dims, VarOptions options) {
+  if (is_bfloat16(x)) return as_statistic(stddev(widened(x), dims, options));
   const Op op("stddev", x);
   op.require_floating({x});
   return root(var(x, dims, options), 0.5);
@@ -38,6 +40,7 @@ Tensor stddev(const Tensor& x, const Dims& dims, VarOptions options) {
 
 template <class>
 Tensor norm(const Tensor& x, double p, const Dims& dims, bool keepdim) {
+  if (is_bfloat16(x)) return as_statistic(norm(widened(x), p, dims, keepdim));
   const Op op("norm", x);
   op.require_floating({x});
   if (p == 2) return two_norm(x, dims, keepdim);
@@ -50,6 +53,7 @@ Tensor norm(const Tensor& x, double p, const Dims& dims, bool keepdim) {
 
 template <class>
 Tensor normalize(const Tensor& x, double p, int dim, double eps) {
+  if (is_bfloat16(x)) return as_statistic(normalize(widened(x), p, dim, eps));
   return x / clamp_min(norm(x, p, dim, true), eps);
 }
 

@@ -29,10 +29,18 @@ void Op::require_floating(std::initializer_list<Tensor> tensors) const {
   require(is_floating(first), "the input is {}, but must be floating. Convert it with to(DType::float32).", first);
   for (const Tensor& tensor : tensors) {
     if (!tensor.defined()) continue;
-    require(tensor.dtype() == first, "one tensor is {} and another, {}, is {}. Convert one with to(DType).", first,
-            tensor.shape(), tensor.dtype());
+    if (tensor.dtype() == first) continue;
+    const bool mixes = wide(tensor.dtype()) == wide(first);
+    require(mixes && task_context().autocast, "one tensor is {} and another, {}, is {}. Convert one with to(DType){}.",
+            first, tensor.shape(), tensor.dtype(), mixes ? ", or do this while an Autocast lives" : "");
   }
 }
+
+Tensor autocast(const Tensor& x) {
+  return task_context().autocast && x.defined() && x.dtype() == DType::float32 ? x.to(DType::bfloat16) : x;
+}
+
+Tensor as_statistic(const Tensor& result) { return task_context().autocast ? result : result.to(DType::bfloat16); }
 
 void require_holds(const char* op, DType dtype, Scalar value) {
   const auto number = value.as<double>();

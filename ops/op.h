@@ -26,7 +26,7 @@ class Op {
   void require(bool condition, fmt::format_string<const Args&...> message, const Args&... args) const {
     if (!condition) fail("{}: {}", name_, fmt::format(message, args...));
   }
-  // All that are defined must have one floating dtype.
+  // All that are defined must have one floating dtype. Under Autocast, bfloat16 counts as float32.
   void require_floating(std::initializer_list<Tensor> tensors) const;
   void same_device(const Tensor& tensor) const;
   int dim(std::int64_t dim, const Tensor& tensor) const { return wrap_dim(name_, dim, tensor.shape()); }
@@ -51,6 +51,21 @@ class Op {
 inline Saved saved_for(const Tensor& of, const Tensor& tensor) {
   return Saved(tensor, of.defined() && of.requires_grad());
 }
+
+inline bool is_bfloat16(const Tensor& x) { return x.defined() && impl(x).dtype == DType::bfloat16; }
+// These three are recorded, and leave any other tensor as it is. bfloat16 as float32:
+inline Tensor widened(const Tensor& x) { return is_bfloat16(x) ? x.to(DType::float32) : x; }
+// An operand of a product: under Autocast, float32 as bfloat16.
+Tensor autocast(const Tensor& x);
+// A float32 statistic of bfloat16 values, which is rounded to that unless under Autocast.
+Tensor as_statistic(const Tensor& result);
+// compute(x), for a bfloat16 x, by way of float32.
+template <class Compute>
+Tensor in_float32(const Tensor& x, Compute compute) {
+  return compute(widened(x)).to(DType::bfloat16);
+}
+// sum(x, dims), which for bfloat16 is float32.
+Tensor wide_sum(const Tensor& x, const Dims& dims);
 
 // An Error that names `op` if a tensor of this dtype cannot hold the value.
 void require_holds(const char* op, DType dtype, Scalar value);

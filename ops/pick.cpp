@@ -104,9 +104,10 @@ Tensor corner(const Op& op, Tensor x, const Tensor& index, int dim) {
 }
 
 void require_addable(const Op& op, const Tensor& x, const Tensor& source) {
-  op.require(x.dtype() == source.dtype() && size_of(x.dtype()) > 1,
-             "the tensor is {} and the source {}, but both must be float32, float64 or int64. Convert with to(DType).",
-             x.dtype(), source.dtype());
+  op.require(
+      x.dtype() == source.dtype() && size_of(x.dtype()) > 1,
+      "the tensor is {} and the source {}, but they must have one dtype, floating or int64. Convert with to(DType).",
+      x.dtype(), source.dtype());
 }
 
 // Sums of a shard's rows by class, say, are not the whole batch's.

@@ -56,6 +56,12 @@ struct RecurrenceGradient {
 Tensor recur(const Op& op, Cell cell, const Tensor& from_input, const Tensor& weight, const Tensor& bias,
              CellState& state, bool reverse) {
   const std::vector inputs{from_input, weight, bias, state.h, state.memory};
+  if (std::ranges::any_of(inputs, is_bfloat16)) {  // rounding the state at each step would add up
+    state = {widened(state.h), widened(state.memory)};
+    const Tensor out = recur(op, cell, widened(from_input), widened(weight), widened(bias), state, reverse);
+    state = {state.h.to(weight.dtype()), state.memory.to(weight.dtype())};
+    return out.to(weight.dtype());
+  }
   const bool needed = should_record(inputs);
   const Steps steps{from_input.size(0), reverse};
   const std::int64_t batch = from_input.size(1), hidden = weight.size(1);

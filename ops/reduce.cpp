@@ -93,6 +93,7 @@ Tensor sum_over(const Op& op, const Tensor& x, const Plan& plan, bool keepdim, d
 }
 
 Tensor extreme(const char* name, Reducer reducer, const Tensor& x, const Dims& dims, bool keepdim) {
+  if (is_bfloat16(x)) return in_float32(x, [&](const Tensor& y) { return extreme(name, reducer, y, dims, keepdim); });
   const Op op(name, x);
   const Plan plan(op, x, dims);
   op.require(plan.count > 0, "there is no element to choose in a tensor of shape {}.", x.shape());
@@ -112,7 +113,7 @@ Tensor place_of(const char* name, Reducer reducer, const Tensor& x, int dim, boo
   const Plan plan(op, x, dim);
   op.require(plan.count > 0, "there is no element to choose along dimension {} of {}.", dim, x.shape());
   Tensor out = empty(keepdim ? plan.kept : plan.dropped, DType::int64, x.device());
-  op->arg_extreme(reducer, out, as_contiguous(is_floating(x.dtype()) ? x : x.to(DType::int64)),
+  op->arg_extreme(reducer, out, as_contiguous(is_floating(x.dtype()) ? widened(x.detach()) : x.to(DType::int64)),
                   extent_around(x.shape(), op.dim(dim, x)));
   follow_batch(name, NodeKind::op, {&out, 1}, {&x, 1});
   plan.mark_statistic(out, x, name);
@@ -130,6 +131,7 @@ Tensor any_or_all(const char* name, Reducer reducer, const Tensor& x, const Dims
 
 Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
   if (input.defined() && input.dim() == 0) return softmax_along(name, input.unsqueeze(0), dim, log)[0];
+  if (is_bfloat16(input)) return as_statistic(softmax_along(name, widened(input), dim, log));
   const Op op(name, input);
   op.require_floating({input});
   const bool over_batch = op.dim(dim, input) == impl(input).batch.dim();
@@ -157,6 +159,7 @@ Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
 }  // namespace
 
 Tensor sum(const Tensor& x, const Dims& dims, bool keepdim) {
+  if (is_bfloat16(x)) return as_statistic(sum(widened(x), dims, keepdim));
   const Op op("sum", x);
   const Plan plan(op, x, dims);
   Tensor out = sum_over(op, x, plan, keepdim, 1);
@@ -165,7 +168,10 @@ Tensor sum(const Tensor& x, const Dims& dims, bool keepdim) {
   return out;
 }
 
+Tensor detail::wide_sum(const Tensor& x, const Dims& dims) { return sum(widened(x), dims); }
+
 Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
+  if (is_bfloat16(x)) return as_statistic(mean(widened(x), dims, keepdim));
   const Op op("mean", x);
   op.require_floating({x});
   const Plan plan(op, x, dims);
@@ -186,6 +192,7 @@ Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
 }
 
 Tensor var(const Tensor& x, const Dims& dims, VarOptions options) {
+  if (is_bfloat16(x)) return as_statistic(var(widened(x), dims, options));
   const Op op("var", x);
   op.require_floating({x});
   const Plan plan(op, x, dims);

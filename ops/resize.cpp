@@ -40,6 +40,7 @@ Tensor resample(const char* name, const Tensor& x, int dim, std::int64_t size, T
 // taps_of(from, to) gives the weights that make `to` places of `from`.
 Tensor resize(const Op& op, const Tensor& x, Size2d size,
               const std::function<Taps(std::int64_t, std::int64_t)>& taps_of) {
+  if (is_bfloat16(x)) return in_float32(x, [&](const Tensor& image) { return resize(op, image, size, taps_of); });
   op.require_floating({x});
   op.require(x.size(-2) > 0 && x.size(-1) > 0 && size.height > 0 && size.width > 0,
              "the input {} cannot become {} by {}: heights and widths must be at least 1.", x.shape(), size.height,
@@ -120,7 +121,7 @@ Tensor adaptive_avg_pool2d(const Tensor& input, Size2d size) {
              input.shape());
   // Whole planes that lie in one stretch are summed faster at once.
   if (size.height == 1 && size.width == 1 && is_floating(input.dtype()) && input.numel() != 0 && is_contiguous(input))
-    return mean(input, {-2, -1}, true);
+    return mean(input, {-2, -1}, true).to(input.dtype());
   return resize(op, input, size, average_taps);
 }
 SHOAL_INSTANTIATE(adaptive_avg_pool2d)

@@ -37,6 +37,7 @@ Tensor recurrence(const char* name, const Tensor& a, const Tensor& b, int dim, b
 }
 
 Tensor running(const char* name, const Tensor& x, int dim, bool product) {
+  if (is_bfloat16(x)) return as_statistic(running(name, widened(x), dim, product));
   const Op op(name, x);
   if (x.dim() == 0) return running(name, x.unsqueeze(0), dim, product).squeeze(0);
   const Tensor wide = x.to(facts_of(x.dtype()).summed_as);

@@ -19,7 +19,7 @@ Sorted first_in_order(const char* name, const Tensor& x, std::optional<std::int6
   const int d = op.dim(dim, x);
   const std::int64_t n = x.size(d), k = count.value_or(n);
   op.require(k >= 0 && k <= n, "k is {}, but dimension {} of {} has {} elements.", k, dim, x.shape(), n);
-  const Tensor rows = as_contiguous(x.detach().to(facts_of(x.dtype()).summed_as).transpose(d, -1));
+  const Tensor rows = as_contiguous(x.detach().to(wide(facts_of(x.dtype()).summed_as)).transpose(d, -1));
   const Tensor places = empty(with_size(rows.shape(), -1, k), DType::int64, x.device());
   if (places.numel() != 0) op->sort(places.reshape({-1, k}), rows.reshape({-1, n}), descending);
   Sorted result{{}, places.transpose(d, -1).contiguous()};

@@ -185,6 +185,7 @@ class Pass {
   void run_nodes_of(std::uint64_t thread) {
     TaskContext& context = task_context();
     const Scoped recording(context.recording, records());
+    const Scoped as_recorded(context.autocast, false);  // a gradient has the dtype of its tensor
     context.clock = clock_;
     const Scoped inside(context.in_backward, true);
     const Scoped current(context.pass, this);

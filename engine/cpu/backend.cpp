@@ -92,7 +92,8 @@ class CpuBackend final : public Backend {
   }
 
   void add(const Tensor& to, const Tensor& a, const Tensor& b) override {
-    dispatch_floating(to.dtype(), [&]<class T>(T) { map_on_cpu<T, T, T>([](T x, T y) { return x + y; }, to, a, b); });
+    dispatch_any_floating(to.dtype(),
+                          [&]<class T>(T) { map_on_cpu<T, T, T>([](T x, T y) { return T(x + y); }, to, a, b); });
   }
 
   const Kernels* kernels() const override { return nullptr; }

@@ -37,6 +37,7 @@ void move_elements(std::int64_t width, std::byte* to, std::int64_t to_stride, co
                    std::int64_t from_stride, std::int64_t count) {
   if (width == 4) return move_elements<4>(to, to_stride, from, from_stride, count);
   if (width == 8) return move_elements<8>(to, to_stride, from, from_stride, count);
+  if (width == 2) return move_elements<2>(to, to_stride, from, from_stride, count);
   move_elements<1>(to, to_stride, from, from_stride, count);
 }
 

@@ -12,7 +12,13 @@
 #if __has_include(<nccl.h>)
 #include <nccl.h>
 #else
-enum ncclDataType_t { ncclUint8, ncclInt64, ncclFloat32, ncclFloat64 };  // so that the table needs no NCCL
+enum ncclDataType_t {
+  ncclUint8,
+  ncclInt64,
+  ncclFloat32,
+  ncclFloat64,
+  ncclBfloat16
+};  // so that the table needs no NCCL
 #endif
 
 namespace shoal::detail {
@@ -48,6 +54,7 @@ inline constexpr std::array cuda_dtype_table{
     CudaNames{DType::int64, ncclInt64, std::nullopt},
     CudaNames{DType::uint8, ncclUint8, std::nullopt},
     CudaNames{DType::boolean, ncclUint8, std::nullopt},
+    CudaNames{DType::bfloat16, ncclBfloat16, std::nullopt},
 };
 static_assert(covers_dtypes(cuda_dtype_table));
 

@@ -17,7 +17,7 @@ void fill_as(const Tensor& to, T value) {
 
 template <class T>
 void add_as(const Tensor& to, const Tensor& a, const Tensor& b) {
-  map_on_gpu<T, T, T>([] __device__(T x, T y) { return x + y; }, to, a, b);
+  map_on_gpu<T, T, T>([] __device__(T x, T y) { return T(x + y); }, to, a, b);
 }
 
 }  // namespace
@@ -32,7 +32,7 @@ void Gpu::fill(const Tensor& to, Scalar value) {
 }
 
 void Gpu::add(const Tensor& to, const Tensor& a, const Tensor& b) {
-  dispatch_floating(to.dtype(), [&]<class T>(T) { add_as<T>(to, a, b); });
+  dispatch_any_floating(to.dtype(), [&]<class T>(T) { add_as<T>(to, a, b); });
 }
 
 }  // namespace shoal::detail

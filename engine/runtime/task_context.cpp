@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 
+#include "engine/autocast.h"
 #include "engine/autograd.h"
 #include "engine/backend.h"
 #include "engine/copy.h"
@@ -66,6 +67,9 @@ DeviceGuard::~DeviceGuard() { task_context().device = previous_; }
 
 NoGrad::NoGrad() : previous_(std::exchange(task_context().recording, false)) {}
 NoGrad::~NoGrad() { task_context().recording = previous_; }
+
+Autocast::Autocast(bool on) : previous_(std::exchange(task_context().autocast, on)) {}
+Autocast::~Autocast() { task_context().autocast = previous_; }
 
 void manual_seed(std::uint64_t seed) { restart({.key = seed}, 0); }
 

@@ -31,6 +31,7 @@ class Scope {
 struct TaskContext {
   // Inherited.
   bool recording = true;
+  bool autocast = false;
   bool in_backward = false;
   bool replaying = false;          // a checkpoint's second run: forward must not change any state again
   std::shared_ptr<Scope> scope{};  // the innermost
@@ -47,8 +48,8 @@ struct TaskContext {
   Pass* pass = nullptr;              // the backward pass whose nodes this thread is running
 
   TaskContext for_task(Device own_device, Generator stream, int share_of_threads) const {
-    return {recording, in_backward, replaying,        scope,         clock, rank, own_device,
-            stream,    false,       share_of_threads, task_depth + 1};
+    return {recording,  autocast, in_backward, replaying,        scope,         clock, rank,
+            own_device, stream,   false,       share_of_threads, task_depth + 1};
   }
 };
 

@@ -52,4 +52,14 @@ void detail::give_warning(Warning warning, std::string_view cause, const std::st
   if (given.emplace(warning, cause).second) std::fprintf(stderr, "shoal: warning: %s\n", text.c_str());
 }
 
+void detail::say_bfloat16_is_slow(Device device) {
+  static std::array<std::atomic<bool>, 2> said;
+  if (is_allowed(Warning::slow_bfloat16) || said.at(device.is_cuda() ? 1 : 0).exchange(true)) return;
+  std::fprintf(
+      stderr,
+      "shoal: note: this %s has no bfloat16 arithmetic that shoal can use. Results are right, but bfloat16 will "
+      "not be faster than float32. shoal::allow(\"slow_bfloat16\") silences this.\n",
+      device.is_cuda() ? "GPU" : "processor");
+}
+
 }  // namespace shoal

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "engine/device.h"
 #include "engine/require.h"
 
 namespace shoal::detail {
@@ -22,7 +23,8 @@ namespace shoal::detail {
   X(reshape_copied)       \
   X(no_batches)           \
   X(rounded_integer)      \
-  X(slow_convolution)
+  X(slow_convolution)     \
+  X(slow_bfloat16)
 
 #define SHOAL_NAME(name) name,
 enum class Warning { SHOAL_WARNINGS(SHOAL_NAME) };
@@ -33,6 +35,9 @@ bool is_allowed(Warning warning);
 
 // Warnings that have the same name and `cause` are printed once.
 void give_warning(Warning warning, std::string_view cause, const std::string& message);
+
+// For a device that computes bfloat16 in float32. The program is right, so this is never an Error.
+void say_bfloat16_is_slow(Device device);
 
 // An Error when strict. Each wording counts as a cause of its own.
 template <class... Args>

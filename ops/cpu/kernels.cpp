@@ -56,7 +56,7 @@ class Tuned final : public Reference {
   void sort(In out, In x, bool descending) const override { cpu::sort(out, x, descending); }
 
   void matmul(In out, In a, In b, In bias) const override {
-    if (!is_float32(out)) return Reference::matmul(out, a, b, bias);
+    if (!is_float32(a)) return Reference::matmul(out, a, b, bias);
     const cpu::Product p = product_of(out, a, b, bias);
     if (p.batch == 1 && (p.rows == 1 || p.columns == 1)) return cpu::vector_product(p);
     if (ours_can_win() && cpu::suits_thin_product(p)) return cpu::thin_product(p, out.device());
@@ -67,7 +67,7 @@ class Tuned final : public Reference {
     cpu::small_product(p);
   }
   void add_matmul(In out, In a, In b) const override {
-    if (is_float32(out) && ours_can_win() && cpu::add_thin_product(product_of(out, a, b, {}), out.device())) return;
+    if (is_float32(a) && ours_can_win() && cpu::add_thin_product(product_of(out, a, b, {}), out.device())) return;
     Reference::add_matmul(out, a, b);
   }
 

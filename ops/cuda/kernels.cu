@@ -24,24 +24,27 @@ void flag_bad_index(const Tensor& indices, std::int64_t limit, std::int64_t igno
 class CudaKernels final : public gpu::Portable {
  public:
   void matmul(In out, In a, In b, In bias) const override {
-    is_floating(out.dtype()) ? cublas_matmul(out, a, b, bias) : Portable::matmul(out, a, b, bias);
+    is_floating(a.dtype()) && a.dtype() != DType::bfloat16 ? cublas_matmul(out, a, b, bias)
+                                                           : Portable::matmul(out, a, b, bias);
   }
 
-  void add_matmul(In out, In a, In b) const override { cublas_matmul(out, a, b, out); }
+  void add_matmul(In out, In a, In b) const override {
+    a.dtype() != DType::bfloat16 ? cublas_matmul(out, a, b, out) : Portable::add_matmul(out, a, b);
+  }
 
   void conv2d(In out, In x, In weight, In bias, const Window& window) const override {
-    if (!cudnn_convolution(Computed::output, x, weight, out, window))
+    if (out.dtype() == DType::bfloat16 || !cudnn_convolution(Computed::output, x, weight, out, window))
       return Portable::conv2d(out, x, weight, bias, window);
     if (bias.defined()) backend(out.device()).add(out, out, view(bias, out.shape(), {0, 1, 0, 0}));
   }
 
   void conv2d_input_grad(In out, In grad, In weight, const Window& window) const override {
-    if (!cudnn_convolution(Computed::input_grad, out, weight, grad, window))
+    if (out.dtype() == DType::bfloat16 || !cudnn_convolution(Computed::input_grad, out, weight, grad, window))
       Portable::conv2d_input_grad(out, grad, weight, window);
   }
 
   void conv2d_weight_grad(In out, In grad, In x, const Window& window) const override {
-    if (!cudnn_convolution(Computed::weight_grad, x, out, grad, window))
+    if (out.dtype() == DType::bfloat16 || !cudnn_convolution(Computed::weight_grad, x, out, grad, window))
       Portable::conv2d_weight_grad(out, grad, x, window);
   }
 

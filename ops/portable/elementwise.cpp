@@ -6,25 +6,28 @@ namespace {
 
 template <class T, class F>
 void map_unary(F f, In out, In x) {
-  launch::map<T, T>([=] SHOAL_DEVICE(T value) { return f.value(value); }, out, x);
+  launch::map<T, T>([=] SHOAL_DEVICE(T value) { return T(f.value(Wide<T>(value))); }, out, x);
 }
 
 template <class T, class F>
 void map_unary_grad(F f, In out, In grad, In kept) {
-  launch::map<T, T, T>([=] SHOAL_DEVICE(T g, T value) { return f.gradient(g, value); }, out, grad, kept);
+  launch::map<T, T, T>([=] SHOAL_DEVICE(T g, T value) { return T(f.gradient(Wide<T>(g), Wide<T>(value))); }, out, grad,
+                       kept);
 }
 
 template <class Out, class T, class F>
 void map_binary(F f, In out, In a, In b) {
-  launch::map<Out, T, T>([=] SHOAL_DEVICE(T x, T y) { return f.value(x, y); }, out, a, b);
+  launch::map<Out, T, T>([=] SHOAL_DEVICE(T x, T y) { return Out(f.value(Wide<T>(x), Wide<T>(y))); }, out, a, b);
 }
 
 template <class T, class F>
 void map_binary_grad(F f, Side side, In out, In grad, In a, In b) {
   if (side == Side::left) {
-    launch::map<T, T, T, T>([=] SHOAL_DEVICE(T g, T x, T y) { return f.left(g, x, y); }, out, grad, a, b);
+    launch::map<T, T, T, T>([=] SHOAL_DEVICE(T g, T x, T y) { return T(f.template left<Wide<T>>(g, x, y)); }, out, grad,
+                            a, b);
   } else {
-    launch::map<T, T, T, T>([=] SHOAL_DEVICE(T g, T x, T y) { return f.right(g, x, y); }, out, grad, a, b);
+    launch::map<T, T, T, T>([=] SHOAL_DEVICE(T g, T x, T y) { return T(f.template right<Wide<T>>(g, x, y)); }, out,
+                            grad, a, b);
   }
 }
 
@@ -38,25 +41,27 @@ void map_where(In out, In mask, In yes, In no) {
 template <class Body>
 void dispatch_numbers(DType dtype, Body body) {
   if (size_of(dtype) == 1) return body(std::uint8_t{});
+  if (dtype == DType::bfloat16) return body(BFloat16{});
   dispatch_wide(dtype, body);
 }
 
 }  // namespace
 
 void Portable::unary(const functor::Unary& op, In out, In x) const {
-  std::visit([&](auto f) { dispatch_floating(x.dtype(), [&]<class T>(T) { map_unary<T>(f, out, x); }); }, op);
+  std::visit([&](auto f) { dispatch_any_floating(x.dtype(), [&]<class T>(T) { map_unary<T>(f, out, x); }); }, op);
 }
 
 void Portable::unary_grad(const functor::Unary& op, In out, In grad, In kept) const {
   std::visit(
-      [&](auto f) { dispatch_floating(out.dtype(), [&]<class T>(T) { map_unary_grad<T>(f, out, grad, kept); }); }, op);
+      [&](auto f) { dispatch_any_floating(out.dtype(), [&]<class T>(T) { map_unary_grad<T>(f, out, grad, kept); }); },
+      op);
 }
 
 void Portable::binary(const functor::Binary& op, In out, In a, In b) const {
   const auto run = [&]<class F>(F f) {
     const auto typed = [&]<class T>(T) { map_binary<T, T>(f, out, a, b); };
     if constexpr (functor::FloatingOnly<F>) {
-      dispatch_floating(a.dtype(), typed);
+      dispatch_any_floating(a.dtype(), typed);
     } else {
       dispatch_numbers(a.dtype(), typed);
     }
@@ -67,7 +72,7 @@ void Portable::binary(const functor::Binary& op, In out, In a, In b) const {
 void Portable::binary_grad(const functor::Binary& op, Side side, In out, In grad, In a, In b) const {
   const auto run = [&]<class F>([[maybe_unused]] F f) {
     if constexpr (functor::HasGradients<F>) {
-      dispatch_floating(out.dtype(), [&]<class T>(T) { map_binary_grad<T>(f, side, out, grad, a, b); });
+      dispatch_any_floating(out.dtype(), [&]<class T>(T) { map_binary_grad<T>(f, side, out, grad, a, b); });
     }
   };
   std::visit(run, op);

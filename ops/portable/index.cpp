@@ -1,5 +1,7 @@
 // Picking by index, and adding its gradient to a table. Every element of that is summed by one thread in index order,
 // with no atomics.
+#include "engine/copy.h"
+#include "ops/convert.h"
 #include "ops/portable/portable.h"
 
 namespace shoal::detail::SHOAL_BACKEND {
@@ -89,6 +91,11 @@ void Portable::pick(In picked, In table, In indices, Extent extent, bool each) c
 
 void Portable::pick_grad(In table, In picked, In indices, Extent extent, bool each) const {
   if (table.numel() == 0 || picked.numel() == 0) return;
+  if (table.dtype() == DType::bfloat16) {  // many small terms may meet in one element
+    const Tensor sums = converted(table, DType::float32);
+    pick_grad(sums, converted(picked, DType::float32), indices, extent, each);
+    return copy_into(table, sums);
+  }
   dispatch_wide(table.dtype(), [&]<class T>(T) { add_back<T>(table, picked, indices, extent, each); });
 }
 

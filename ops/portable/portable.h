@@ -42,6 +42,7 @@ template <class Body>
 void dispatch_width(DType dtype, Body body) {
   if (size_of(dtype) == 4) return body(float{});
   if (size_of(dtype) == 8) return body(int64_t{});
+  if (size_of(dtype) == 2) return body(std::uint16_t{});
   body(std::uint8_t{});
 }
 

@@ -1,6 +1,8 @@
 // Matrix products and convolutions as their definitions read. They check the tuned kernels, and serve the dtypes that
 // those leave out.
 #include "engine/copy.h"
+#include "engine/runtime/warn.h"
+#include "ops/convert.h"
 #include "ops/portable/image.h"
 
 namespace shoal::detail::SHOAL_BACKEND {
@@ -83,9 +85,26 @@ struct Convolution {
   }
 };
 
+// For a device with no bfloat16 products: kernel(out, inputs...) on copies in float32, which holds each product of two
+// bfloat16 exactly.
+template <class Kernel, class... Inputs>
+void on_float32_copies(Kernel kernel, In out, const Inputs&... inputs) {
+  say_bfloat16_is_slow(out.device());
+  const Tensor result = out.dtype() == DType::float32 ? out : empty_like(out, DType::float32);
+  kernel(result, (inputs.defined() ? converted(inputs, DType::float32) : inputs)...);
+  if (out.dtype() != DType::float32) copy_into(out, result);
+}
+
+// Converting keeps the order in memory, which for a batch of matrices must have the batch outermost.
+Tensor batch_outermost(In x) {
+  return x.dim() == 3 && x.size(0) > 1 && dense_strides(x)[0] != x.numel() / x.size(0) ? as_contiguous(x) : x;
+}
+
 }  // namespace
 
 void Portable::matmul(In out, In a, In b, In bias) const {
+  if (a.dtype() == DType::bfloat16)
+    return on_float32_copies([&](auto... wide) { matmul(wide...); }, out, batch_outermost(a), batch_outermost(b), bias);
   dispatch_wide(out.dtype(), [&]<class T>(T) { multiply<T>(out, a, b, bias); });
 }
 
@@ -96,14 +115,20 @@ void Portable::add_matmul(In out, In a, In b) const {
 }
 
 void Portable::conv2d(In out, In x, In weight, In bias, const Window& window) const {
+  if (out.dtype() == DType::bfloat16)
+    return on_float32_copies([&](auto... wide) { conv2d(wide..., window); }, out, x, weight, bias);
   dispatch_floating(out.dtype(), [&]<class T>(T) { Convolution<T>::forward(out, x, weight, bias, window); });
 }
 
 void Portable::conv2d_input_grad(In out, In grad, In weight, const Window& window) const {
+  if (out.dtype() == DType::bfloat16)
+    return on_float32_copies([&](auto... wide) { conv2d_input_grad(wide..., window); }, out, grad, weight);
   dispatch_floating(out.dtype(), [&]<class T>(T) { Convolution<T>::input_grad(out, grad, weight, window); });
 }
 
 void Portable::conv2d_weight_grad(In out, In grad, In x, const Window& window) const {
+  if (out.dtype() == DType::bfloat16)
+    return on_float32_copies([&](auto... wide) { conv2d_weight_grad(wide..., window); }, out, grad, x);
   dispatch_floating(out.dtype(), [&]<class T>(T) { Convolution<T>::weight_grad(out, grad, x, window); });
 }
 

@@ -66,36 +66,38 @@ void for_each_chunk(const TensorList& list, Body body) {
 
 template <class T>
 void sgd_update(const TensorList& list, const SgdStep& step) {
-  const T lr = T(step.lr), momentum = T(step.momentum), decay = T(step.weight_decay);
+  using W = Wide<T>;
+  const W lr = W(step.lr), momentum = W(step.momentum), decay = W(step.weight_decay);
   const bool nesterov = step.nesterov;
   for_each_chunk<T, 3>(list, [=] SHOAL_DEVICE(Chunk<T, 3> chunk, launch::Row threads) {
     T *p = chunk.data[0], *grads = chunk.data[1], *v = chunk.data[2];
-    const auto gradient = [&](int64_t i) { return grads[i] + (decay == 0 ? T(0) : decay * p[i]); };
-    if (!v) return threads.each(chunk.length, [&](int64_t i) { p[i] -= lr * gradient(i); });
+    const auto gradient = [&](int64_t i) { return grads[i] + (decay == 0 ? W(0) : decay * p[i]); };
+    if (!v) return threads.each(chunk.length, [&](int64_t i) { p[i] = T(p[i] - lr * gradient(i)); });
     threads.each(chunk.length, [&](int64_t i) {
-      const T g = gradient(i);
-      const T speed = momentum * v[i] + g;
-      v[i] = speed;
-      p[i] -= lr * (nesterov ? g + momentum * speed : speed);
+      const W g = gradient(i);
+      const W speed = momentum * v[i] + g;
+      v[i] = T(speed);
+      p[i] = T(p[i] - lr * (nesterov ? g + momentum * speed : speed));
     });
   });
 }
 
 template <class T>
 void adam_update(const TensorList& list, const AdamStep& step) {
-  const T size = T(step.step_size), eps = T(step.eps), correction = T(1 / step.root_correction);
-  const T beta2 = T(step.beta2), rate1 = T(1 - step.beta1), rate2 = T(1 - step.beta2);
-  const T decay = T(step.weight_decay), shrink = T(step.shrink);
+  using W = Wide<T>;
+  const W size = W(step.step_size), eps = W(step.eps), correction = W(1 / step.root_correction);
+  const W beta2 = W(step.beta2), rate1 = W(1 - step.beta1), rate2 = W(1 - step.beta2);
+  const W decay = W(step.weight_decay), shrink = W(step.shrink);
   for_each_chunk<T, 4>(list, [=] SHOAL_DEVICE(Chunk<T, 4> chunk, launch::Row threads) {
     T *p = chunk.data[0], *grads = chunk.data[1], *m = chunk.data[2], *v = chunk.data[3];
     threads.each(chunk.length, [&](int64_t i) {
-      const T weight = p[i];
-      const T g = grads[i] + (decay == 0 ? T(0) : decay * weight);
-      const T first = m[i] + rate1 * (g - m[i]);
-      const T second = beta2 * v[i] + rate2 * g * g;
-      m[i] = first;
-      v[i] = second;
-      p[i] = weight * shrink - size * first / (std::sqrt(second) * correction + eps);
+      const W weight = p[i];
+      const W g = grads[i] + (decay == 0 ? W(0) : decay * weight);
+      const W first = m[i] + rate1 * (g - m[i]);
+      const W second = beta2 * v[i] + rate2 * g * g;
+      m[i] = T(first);
+      v[i] = T(second);
+      p[i] = T(weight * shrink - size * first / (std::sqrt(second) * correction + eps));
     });
   });
 }
@@ -112,7 +114,7 @@ void copy_chunks(const TensorList& list) {
 template <class T>
 void add_chunks(const TensorList& list) {
   for_each_chunk<T, 2>(list, [] SHOAL_DEVICE(Chunk<T, 2> chunk, launch::Row threads) {
-    threads.each(chunk.length, [&](int64_t i) { chunk.data[0][i] += chunk.data[1][i]; });
+    threads.each(chunk.length, [&](int64_t i) { chunk.data[0][i] = T(chunk.data[0][i] + chunk.data[1][i]); });
   });
 }
 
@@ -126,7 +128,7 @@ SHOAL_DEVICE double norm_of(launch::Row threads, const T* x, int64_t count) {
     if (largest > 0 && largest < HUGE_VAL) unit = largest;
   }
   const auto square = [&](int64_t i) {
-    const double value = sizeof(T) == sizeof(double) ? x[i] / unit : x[i];
+    const double value = sizeof(T) == sizeof(double) ? x[i] / unit : double(x[i]);
     return value * value;
   };
   return unit * std::sqrt(threads.reduce(count, 0.0, square, Plus{}));
@@ -154,11 +156,11 @@ void clip_chunks(const TensorList& list, In whole_norm, double max_norm) {
 }  // namespace
 
 void Portable::sgd(const TensorList& list, const SgdStep& step) const {
-  dispatch_floating(list.dtype, [&]<class T>(T) { sgd_update<T>(list, step); });
+  dispatch_any_floating(list.dtype, [&]<class T>(T) { sgd_update<T>(list, step); });
 }
 
 void Portable::adam(const TensorList& list, const AdamStep& step) const {
-  dispatch_floating(list.dtype, [&]<class T>(T) { adam_update<T>(list, step); });
+  dispatch_any_floating(list.dtype, [&]<class T>(T) { adam_update<T>(list, step); });
 }
 
 void Portable::copy_each(const TensorList& list) const {
@@ -166,7 +168,7 @@ void Portable::copy_each(const TensorList& list) const {
 }
 
 void Portable::add_each(const TensorList& list) const {
-  dispatch_floating(list.dtype, [&]<class T>(T) { add_chunks<T>(list); });
+  dispatch_any_floating(list.dtype, [&]<class T>(T) { add_chunks<T>(list); });
 }
 
 // The norm of the chunks' norms.
@@ -174,12 +176,12 @@ void Portable::joint_norm(In norm, const TensorList& list) const {
   int64_t chunks = 0;
   for (const TensorList::Entry& entry : list.entries) chunks += ceil_div(entry.numel, chunk_length);
   const Tensor norms = chunks == 1 ? norm : empty({chunks}, norm);
-  dispatch_floating(list.dtype, [&]<class T>(T) { chunk_norms<T>(norms, list); });
+  dispatch_any_floating(list.dtype, [&]<class T>(T) { chunk_norms<T>(norms, list); });
   if (chunks > 1) joint_norm(norm, {list.device, DType::float64, {{chunks, {data(norms)}}}});
 }
 
 void Portable::clip_each(const TensorList& list, In norm, double max_norm) const {
-  dispatch_floating(list.dtype, [&]<class T>(T) { clip_chunks<T>(list, norm, max_norm); });
+  dispatch_any_floating(list.dtype, [&]<class T>(T) { clip_chunks<T>(list, norm, max_norm); });
 }
 
 }  // namespace shoal::detail::SHOAL_BACKEND
