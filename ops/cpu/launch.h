@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "engine/cpu/map.h"
+#include "ops/portable/values.h"
 
 #define SHOAL_DEVICE
 #define SHOAL_BACKEND cpu
@@ -51,6 +52,7 @@ void each(Device /*device*/, std::int64_t count, std::int64_t cost, F f) {
 // The threads that share one row: here one, on a GPU many. All of them run the code between these calls, so it must not
 // write. In every each() and reduce(), index i goes to the same thread.
 struct Row {
+  static constexpr bool is_one_thread = true;
   static constexpr std::int64_t max_fold_width = 512;
 
   template <class F>
@@ -83,6 +85,59 @@ struct Row {
     return result;
   }
 
+  // f(i, arrays[i]...) for every i below `count`. It may write the arrays that are not const. A GPU moves 16 bytes at a
+  // time if all are aligned alike, and so gives i to another thread than each() does.
+  template <class F, class... T>
+  void packed(std::int64_t count, F f, T*... arrays) const {
+    each(count, [&](std::int64_t i) { f(i, arrays[i]...); });
+  }
+
+  // The sum of what such an f gives: a Term, or several as Values. A few at a time are added as they are, and those
+  // sums in double. A GPU's result is a Term.
+  template <class Term, class F, class... T>
+  auto sum(std::int64_t count, F f, T*... arrays) const {
+    const auto term = [&](std::int64_t i) { return as_values(f(i, arrays[i]...)); };
+    constexpr int sums = decltype(as_values(Term{}))::size;
+    constexpr std::int64_t width = ((sizeof(T) == 2) || ...) ? 16 : 8;  // a vector of the narrowest
+    Values<double, sums> result{};
+    std::int64_t i = 0;
+    if (count >= width) {
+      double lanes[sums][width]{};
+      const auto add = [&](std::int64_t k, auto terms) {
+        SHOAL_UNROLLED
+        for (int j = 0; j < sums; ++j) lanes[j][k] += terms[j];
+      };
+      for (; i + 4 * width <= count; i += 4 * width) {
+        each(width, [&](std::int64_t k) {
+          add(k, (term(i + k) + term(i + width + k)) + (term(i + 2 * width + k) + term(i + 3 * width + k)));
+        });
+      }
+      for (; i + width <= count; i += width) each(width, [&](std::int64_t k) { add(k, term(i + k)); });
+      SHOAL_UNROLLED
+      for (int j = 0; j < sums; ++j) {
+        double four[4]{};
+        SHOAL_UNROLLED
+        for (int first = 0; first < width; first += 4) each(4, [&](std::int64_t k) { four[k] += lanes[j][first + k]; });
+        result[j] = (four[0] + four[2]) + (four[1] + four[3]);
+      }
+    }
+    for (; i < count; ++i) result = result + in_double(term(i));
+    if constexpr (std::is_arithmetic_v<Term>) {
+      return result[0];
+    } else {
+      return result;
+    }
+  }
+
+  // An array for several passes of one count. A GPU reads it once if it is short enough to stay in registers.
+  template <class T>
+  const T* keep(const T* array) const {
+    return array;
+  }
+
+  // After this, every thread of the row sees what the others wrote.
+  void sync() const {}
+
   // For each of `width` columns, combines load(i, column) for every i below `count`, and calls store(column, result).
   template <class T, class Load, class Combine, class Store>
   void fold(std::int64_t count, std::int64_t width, T identity, Load load, Combine combine, Store store) const {
@@ -97,8 +152,8 @@ struct Row {
   }
 };
 
-// f(row, Row) for every row below `count`, in any order. A row has about `length` elements.
-template <class F>
+// f(row, Row) for every row below `count`, in any order. A row has about `length` elements, of type T.
+template <class T = float, class F>
 void rows(Device /*device*/, std::int64_t count, std::int64_t length, const F& f) {
   parallel_for(count, 2 * length + 8, [&](std::int64_t begin, std::int64_t end) {
     vectorized([&] {

@@ -20,6 +20,7 @@ using stand_in::gridDim;
 using stand_in::threadIdx;
 
 inline void __syncthreads() { stand_in::sync_block(); }
+inline void __syncwarp(unsigned members) { stand_in::shuffle(members, 0, 0); }
 inline void __threadfence_system() { std::atomic_signal_fence(std::memory_order_seq_cst); }
 
 inline unsigned __shfl_xor_sync(unsigned members, unsigned value, int lane_mask) {
