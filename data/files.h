@@ -25,7 +25,7 @@ Tensor read_idx(const std::filesystem::path& path);
 Tensor read_npy(const std::filesystem::path& path);
 // The arrays of an .npz by name: all of them, or those that `keys` names.
 std::map<std::string, Tensor> read_npz(const std::filesystem::path& path, const std::vector<std::string>& keys = {});
-// All or nothing: after a failure the old file is whole.
+// All or nothing: after a failure the old file is whole. NumPy has no bfloat16, so that is written as float32.
 void write_npy(const Tensor& tensor, const std::filesystem::path& path);
 
 // A .npy file of which only the rows asked for are read. Threads may share one.

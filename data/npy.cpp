@@ -4,6 +4,7 @@
 #include "data/parse.h"
 #include "data/stored_array.h"
 #include "data/zip.h"
+#include "engine/dtype_table.h"
 
 namespace shoal::detail {
 namespace {
@@ -48,7 +49,7 @@ std::vector<std::int64_t> parse_shape(const std::string_view text) {
 }
 
 std::string header_for(const Tensor& tensor) {
-  const StoredType type = stored_type(tensor.dtype());
+  const StoredType type = stored_type(wide(tensor.dtype()));
   const std::string sizes = text(tensor.shape());  // in square brackets
   std::string dict = fmt::format("{{'descr': '{}{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
                                  type.size == 1 ? '|' : '<', static_cast<char>(type.kind), type.size,
@@ -193,7 +194,7 @@ void write_npy(const Tensor& tensor, const std::filesystem::path& path) {
     require(tensor.defined(), "the tensor is undefined");
     detail::AtomicFile file(path);
     file.write(detail::header_for(tensor));
-    detail::write_values(tensor, file);
+    detail::write_values(tensor, detail::wide(tensor.dtype()), file);
     file.commit();
   });
 }

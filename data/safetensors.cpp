@@ -103,7 +103,7 @@ std::string header_for(const std::vector<const StateDict::value_type*>& tensors)
   }
 }
 
-StateDict read_tensors(const Input& input, const std::vector<std::string>& keys) {
+StateDict read_tensors(const Input& input, const ReadOptions& options) {
   const std::string bytes = input.text(0, 64);
   require(!bytes.empty(), "the file is empty");
   if (bytes.size() < 9 || bytes[8] != '{') {
@@ -131,39 +131,41 @@ StateDict read_tensors(const Input& input, const std::vector<std::string>& keys)
   std::map<std::string, const Entry*> by_name;
   for (const Entry& entry : entries) by_name.emplace(entry.name, &entry);
   StateDict state;
-  for (const auto& [name, entry] : chosen(std::move(by_name), keys)) {
+  for (const auto& [name, entry] : chosen(std::move(by_name), options.keys)) {
     Reader values(input, start + entry->begin, entry->end - entry->begin);
-    state.emplace_hint(state.end(), name, entry->array.decode(values));
+    state.emplace_hint(state.end(), name, entry->array.decode(values, options.widen));
   }
   return state;
 }
 
 // A model in several files has an index, whose "weight_map" gives the file of each key.
-StateDict read_by_index(const std::filesystem::path& index, const std::vector<std::string>& keys) {
+StateDict read_by_index(const std::filesystem::path& index, const ReadOptions& options) {
   const Json json = Json::parse(read_file(index), nullptr, /*allow_exceptions=*/false);
   const auto map = json.find("weight_map");
   require(map != json.end() && map->is_object() && std::all_of(map->begin(), map->end(), std::mem_fn(&Json::is_string)),
           "this is not a model's index, which is JSON with a \"weight_map\" from keys to files.");
   std::map<std::filesystem::path, std::vector<std::string>> keys_by_file;
-  for (const auto& [key, file] : chosen(map->get<std::map<std::string, std::string>>(), keys)) {
+  for (const auto& [key, file] : chosen(map->get<std::map<std::string, std::string>>(), options.keys)) {
     require(file.find('/') == std::string::npos, "{} is not the name of a file beside the index.", excerpt(file));
     keys_by_file[index.parent_path() / file].push_back(key);
   }
   StateDict state;
   for (const auto& part : keys_by_file) {
-    state.merge(
-        naming_file("its part", part.first, [&] { return read_tensors(Input::open(part.first), part.second); }));
+    state.merge(naming_file("its part", part.first, [&] {
+      return read_tensors(Input::open(part.first), {options.widen, part.second});
+    }));
   }
   return state;
 }
 
-StateDict read_model(std::filesystem::path path, const std::vector<std::string>& keys) {
+StateDict read_model(std::filesystem::path path, const ReadOptions& options) {
   if (std::error_code ignored; is_directory(path, ignored)) {
     path /= "model.safetensors";
     if (!exists(path, ignored)) path += ".index.json";
     require(exists(path, ignored), "the folder has neither model.safetensors nor model.safetensors.index.json.");
   }
-  return path.string().ends_with(".index.json") ? read_by_index(path, keys) : read_tensors(Input::open(path), keys);
+  return path.string().ends_with(".index.json") ? read_by_index(path, options)
+                                                : read_tensors(Input::open(path), options);
 }
 
 }  // namespace
@@ -188,7 +190,7 @@ void save(const StateDict& state, const std::filesystem::path& path) {
     });
     detail::AtomicFile file(path);
     file.write(detail::header_for(tensors));
-    for (const auto* named : tensors) detail::write_values(named->second, file);
+    for (const auto* named : tensors) detail::write_values(named->second, named->second.dtype(), file);
     file.commit();
   });
 }
@@ -199,7 +201,7 @@ StateDict load(const std::filesystem::path& path) {
 
 template <class>
 StateDict load_file(const std::filesystem::path& path, ReadOptions options) {
-  return detail::naming_file("load_file", path, [&] { return detail::read_model(path, options.keys); });
+  return detail::naming_file("load_file", path, [&] { return detail::read_model(path, options); });
 }
 template StateDict load_file(const std::filesystem::path&, ReadOptions);
 

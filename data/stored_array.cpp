@@ -1,4 +1,4 @@
-// Converts the numbers of a file to one of the five dtypes, and writes a tensor's numbers out.
+// Converts the numbers of a file to one of the dtypes, and writes a tensor's numbers out.
 #include "data/stored_array.h"
 
 #include <cmath>
@@ -125,8 +125,9 @@ void StoredArray::require_bytes(std::size_t available) const {
   require(available == needed, "shape {} needs {} bytes but more follow. The file is damaged.", Shape(sizes), needed);
 }
 
-Tensor StoredArray::decode(Reader& values) const {
-  const Codec& codec = codec_for(type);
+Tensor StoredArray::decode(Reader& values, bool widen) const {
+  Codec codec = codec_for(type);
+  if (!widen && type == stored_type(DType::bfloat16) && order == std::endian::native) codec.dtype = DType::bfloat16;
   require_bytes(values.is_packed() ? std::min(values.most_left(), bytes()) : values.most_left());
   Tensor result = room_for(sizes, codec.dtype);
   // A column-major array is the row-major one with its dimensions reversed.
@@ -150,11 +151,11 @@ Tensor StoredArray::decode(Reader& values) const {
   return result;
 }
 
-void write_values(const Tensor& tensor, AtomicFile& file) {
-  const auto values = buffer_for(tensor, size_of(tensor.dtype()));
+void write_values(const Tensor& tensor, DType dtype, AtomicFile& file) {
+  const auto values = buffer_for(tensor, size_of(dtype));
   each_piece(constant_of(tensor), [&](const Tensor& piece) {
-    to_host(values.get(), piece.dtype(), piece);
-    file.write({values.get(), byte_size(piece)});
+    to_host(values.get(), dtype, piece);
+    file.write({values.get(), static_cast<std::size_t>(piece.numel()) * size_of(dtype)});
   });
 }
 

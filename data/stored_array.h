@@ -37,11 +37,12 @@ struct StoredArray {
   void require_bytes(std::size_t available) const;
   // All that is left in `values`, as a row-major tensor on the current device: integers but uint8 widen to int64, and
   // 16-bit floats to float32. The header is checked against what can be left before anything is allocated.
-  Tensor decode(Reader& values) const;
+  // Without `widen`, bfloat16 stays as it is.
+  Tensor decode(Reader& values, bool widen = true) const;
 };
 
-// Appends the values, row-major and little-endian.
-void write_values(const Tensor& tensor, AtomicFile& file);
+// Appends the values as `dtype`, row-major and little-endian.
+void write_values(const Tensor& tensor, DType dtype, AtomicFile& file);
 
 // The entries that `keys` names, or all if it is empty.
 template <class Entry>

@@ -16,6 +16,7 @@ void save(const StateDict& state, const std::filesystem::path& path);
 StateDict load(const std::filesystem::path& path);
 
 struct ReadOptions {
+  bool widen = true;                // if not, bfloat16 stays bfloat16
   std::vector<std::string> keys{};  // only these, if any are given
 };
 // load() with options. A template, so that a program's own function of this name wins.
