@@ -21,6 +21,7 @@ struct DistributedOptions {
   bool sync_batch_norm = true;            // if not, each rank normalizes its own rows
   Reduction reduction = Reduction::mean;  // sum: each rank's loss is a sum, and they add unweighted
   int dim = 0;                            // the batch dimension
+  bool bfloat16_gradients = false;        // they travel in half the bytes, and their sums keep 2 to 3 digits
 };
 
 }  // namespace parallel

@@ -43,8 +43,8 @@ Shape with_rows(Shape shape, std::int64_t rows) {
   return shape;
 }
 
-// Masks are reduced as bytes, whose maximum is their "or".
-DType reduced_as(DType dtype) { return dtype == DType::boolean ? DType::uint8 : dtype; }
+// Masks are reduced as bytes, whose maximum is their "or". A sum of bfloat16 is rounded once, not at every rank.
+DType reduced_as(DType dtype) { return dtype == DType::boolean ? DType::uint8 : wide(dtype); }
 ReduceOp reduced_by(DType dtype, ReduceOp op) {
   if (op != ReduceOp::sum && op != ReduceOp::mean) return op;
   return dtype == DType::boolean ? ReduceOp::max : ReduceOp::sum;

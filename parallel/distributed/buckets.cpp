@@ -4,6 +4,7 @@
 #include "engine/link.h"
 #include "engine/runtime/recorder.h"
 #include "engine/tensor_impl.h"
+#include "ops/convert.h"
 #include "ops/multi_tensor.h"
 
 namespace shoal::detail {
@@ -28,6 +29,7 @@ Buckets::Buckets(Group& group, std::vector<Parameter> parameters, std::size_t bu
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const Tensor& tensor = parameters_[i].tensor;
     const bool fits = i > 0 && tensor.dtype() == parameters_[i - 1].tensor.dtype() &&
+                      parameters_[i].sent_as == parameters_[i - 1].sent_as &&
                       (buckets_.back().elements + tensor.numel()) * size_of(tensor.dtype()) <= bucket_bytes;
     Bucket& bucket = fits ? buckets_.back() : buckets_.emplace_back(Bucket{i, i});
     ++bucket.end;
@@ -67,12 +69,17 @@ std::function<Pending()> Buckets::pack(std::size_t index) {
   copy_each(places, gradients);
   for (std::size_t i = bucket.first; i < bucket.end; ++i) parameters_[i].tensor.set_grad(places[i - bucket.first]);
 
-  return [&group = group_, flat, index, names]() -> Pending {
-    const Span span({Activity::bucket, names, group.device(), {}, byte_size(flat), std::int64_t(index)});
-    const Span inner({Activity::collective, "all_reduce", group.device(), {}, byte_size(flat)});
-    const std::string call = fmt::format("all_reduce of gradient bucket {}, {} {}", index, flat.dtype(), flat.shape());
-    if (agree_and_sum_if_tiny(group, call, flat)) return {};
-    return flat.numel() == 0 ? Pending() : group.communicator().all_reduce(flat, ReduceOp::sum);
+  return [&group = group_, flat, sent = converted(flat, parameters_[bucket.first].sent_as), index, names]() -> Pending {
+    const Span span({Activity::bucket, names, group.device(), {}, byte_size(sent), std::int64_t(index)});
+    const Span inner({Activity::collective, "all_reduce", group.device(), {}, byte_size(sent)});
+    const std::string call = fmt::format("all_reduce of gradient bucket {}, {} {}", index, sent.dtype(), sent.shape());
+    const bool done = agree_and_sum_if_tiny(group, call, sent) || sent.numel() == 0;
+    Pending summing = done ? Pending() : group.communicator().all_reduce(sent, ReduceOp::sum);
+    if (sent.dtype() == flat.dtype()) return summing;
+    return [summing, flat, sent] {
+      if (summing) summing();
+      copy_into(flat, sent);
+    };
   };
 }
 

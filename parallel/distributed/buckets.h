@@ -17,6 +17,7 @@ class Buckets {
   struct Parameter {
     std::string_view name;
     Tensor tensor;
+    DType sent_as;  // the dtype in which its gradient travels
   };
   // Every rank lists the same parameters, in the order in which their gradients are expected: last layer first.
   Buckets(Group& group, std::vector<Parameter> parameters, std::size_t bucket_bytes);

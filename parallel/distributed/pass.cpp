@@ -210,7 +210,9 @@ class RankPass final : public PassObserver {
       if (parameter.wrapping->no_sync > 0) continue;
       if (!survey_.in_graph[i]) ready_.push_back(summed.size());
       places_[i] = summed.size();
-      summed.push_back({parameter.name, parameter.tensor});
+      const DType exact = wide(parameter.tensor.dtype());
+      const bool halved = parameter.wrapping->options.bfloat16_gradients && exact == DType::float32;
+      summed.push_back({parameter.name, parameter.tensor, halved ? DType::bfloat16 : exact});
       bucket_bytes = std::min(bucket_bytes, parameter.wrapping->options.bucket_bytes);
     }
     buckets_.emplace(registry_->group(), std::move(summed), bucket_bytes);

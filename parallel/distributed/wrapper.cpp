@@ -142,6 +142,7 @@ Distributed::Distributed(nn::Module& module, const parallel::ProcessGroup& group
   const StateDict tensors = module.state_dict();  // with the buffers, and tied names
   if (group.size() == 1) return;
   require_same_model(*state.group, pack(fmt::format("bucket_bytes = {}", options.bucket_bytes)) +
+                                       pack(fmt::format("bfloat16_gradients = {}", options.bfloat16_gradients)) +
                                        describe(state.wrapping.parameters) + describe(tensors));
   for (const auto& entry : tensors) group.broadcast(entry.second.detach());
   if (!options.sync_batch_norm) return;
