@@ -181,6 +181,8 @@ int main(int argc, char** argv) {
       ->capture_default_str()
       ->needs(pictures);
   example::add_log_flag(app, settings.log);
+  bool bf16 = false;
+  example::add_bf16_flag(app, bf16);
   app.add_option("--epochs", settings.epochs,
                  "Passes over the data; from the eighth on, at a fifth of the learning rate")
       ->check(CLI::Range(0, 1'000'000));
@@ -193,6 +195,7 @@ int main(int argc, char** argv) {
   app.add_option("--resume", settings.resume, "Go on from this checkpoint, up to --epochs in all");
 
   return example::run(app, argc, argv, [&] {
+    const Autocast autocast(bf16);
     const std::vector<Device> devices = chosen.get(2);
     const parallel::ProcessGroup group = parallel::init_process_group();
     if (group.size() > 1 && (settings.strategy == "dp" || app.count("--devices") != 0)) {

@@ -38,6 +38,10 @@ inline void add_log_flag(CLI::App& app, std::filesystem::path& folder) {
   app.add_option("--log", folder, "Write the losses to this folder, for TensorBoard");
 }
 
+inline CLI::Option* add_bf16_flag(CLI::App& app, bool& on) {
+  return app.add_flag("--bf16", on, "Run products, convolutions and attention in bfloat16, under Autocast");
+}
+
 // The --devices flag.
 class Devices {
  public:

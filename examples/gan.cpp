@@ -140,6 +140,8 @@ int main(int argc, char** argv) {
   Settings settings;
   app.add_option("--sheet", settings.sheet, "Write 64 samples to this .png or .jpg, each time that some are shown");
   example::add_log_flag(app, settings.log);
+  bool bf16 = false;
+  example::add_bf16_flag(app, bf16);
   app.option_defaults()->always_capture_default();
   app.add_option("--data", settings.data, "The folder with train-images-idx3-ubyte, gzipped or not");
   app.add_option("--seed", settings.seed);
@@ -151,6 +153,7 @@ int main(int argc, char** argv) {
   app.add_option("--sample-every", settings.sample_every, "Steps between samples")->check(positive);
 
   return example::run(app, argc, argv, [&] {
+    const Autocast autocast(bf16);
     const parallel::ProcessGroup group = parallel::init_process_group();
     if (group.size() == 1) return parallel::spawn(devices.get(2), [&](auto& own) { train(settings, own); });
     if (app.count("--devices") != 0)

@@ -172,6 +172,8 @@ int main(int argc, char** argv) {
   app.add_option("--tokens", settings.tokens, "A file from scripts/gpt2-tokens to train on; without it, no training");
   app.add_option("--save", settings.save, "Write the model to this folder, for from_pretrained or --model");
   example::add_log_flag(app, settings.log);
+  bool bf16 = false;
+  example::add_bf16_flag(app, bf16);
   app.add_option("--dropout", settings.dropout, "In place of config.json's three rates")->check(CLI::Range(0.0, 1.0));
   app.add_flag("--in-order", settings.in_order, "Do not shuffle the passages");
   app.add_option("--prompt-ids", settings.prompt, "What `scripts/gpt2-tokens MODEL --prompt TEXT` prints");
@@ -185,6 +187,7 @@ int main(int argc, char** argv) {
   app.add_option("--top-k", settings.top_k, "Each is drawn from the k likeliest; 1 is greedy")->check(positive);
 
   return example::run(app, argc, argv, [&] {
+    const Autocast autocast(bf16);
     const parallel::ProcessGroup group = parallel::init_process_group();
     if (group.size() > 1 && app.count("--devices") != 0) {
       throw Error("under a launcher each process is one rank with its own device. Leave out --devices.");

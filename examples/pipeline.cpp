@@ -123,7 +123,10 @@ int main(int argc, char** argv) {
   double seconds = 0.3;
   app.add_option("--widths", widths, "The models' widths")->delimiter(',')->check(CLI::PositiveNumber);
   app.add_option("--seconds", seconds, "How long to time each row")->check(CLI::NonNegativeNumber);
+  bool bf16 = false;
+  example::add_bf16_flag(app, bf16);
   return example::run(app, argc, argv, [&] {
+    const Autocast autocast(bf16);
     const std::vector<Device> all = flag.get(2);
     if (all.size() < 2) throw Error("a pipeline needs two devices. Try --devices 2, for two CPU devices.");
     const std::vector<Device> devices{all[0], all[1]};

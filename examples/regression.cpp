@@ -146,6 +146,8 @@ int main(int argc, char** argv) {
       ->check(CLI::PositiveNumber)
       ->capture_default_str()
       ->excludes(table);
+  bool bf16 = false;
+  example::add_bf16_flag(app, bf16)->excludes(table);  // a table is fitted in float64
   table->needs(app.add_option("--target", target, "The column to predict")->needs(table));
   app.add_option("--columns", csv.columns, "The columns to predict from, as a,b,c; by default all others")
       ->delimiter(',')
@@ -160,6 +162,7 @@ int main(int argc, char** argv) {
   app.add_option("--header", csv.header, "yes or no: whether the first row names the columns")->needs(table);
 
   return example::run(app, argc, argv, [&] {
+    const Autocast autocast(bf16);
     if (threads > 0) set_num_threads(threads);
     const Setup setup{device_flag.get(1), data::ScalarLog(log)};
     const DeviceGuard guard(setup.devices[0]);

@@ -142,6 +142,8 @@ int main(int argc, char** argv) {
   const example::Devices devices(app);
   Settings settings;
   example::add_log_flag(app, settings.log);
+  bool bf16 = false;
+  example::add_bf16_flag(app, bf16);
   app.option_defaults()->always_capture_default();
   app.add_option("--text", settings.text, "A text file in UTF-8");
   app.add_option("--seed", settings.seed);
@@ -155,5 +157,8 @@ int main(int argc, char** argv) {
   add_count("--context", settings.model.context, "Characters that the model sees at once");
   add_count("--width", settings.model.width, "Features for each character; a multiple of 4");
   add_count("--layers", settings.model.layers, "Blocks of attention and MLP");
-  return example::run(app, argc, argv, [&] { train(settings, devices.get(2)); });
+  return example::run(app, argc, argv, [&] {
+    const Autocast autocast(bf16);
+    train(settings, devices.get(2));
+  });
 }
