@@ -9,6 +9,7 @@ from turns import Failed
 # By the first part of a row's name: the heading, and the columns.
 TITLES = {
     "steps": "One step: workload | threads | shoal | PyTorch | libtorch | share of the peak | speed-up | target",
+    "autocast": "Under autocast: workload | threads | shoal | PyTorch | | share of the peak | speed-up | target",
     "scaling": "Two cores: workload | on two cores as | shoal | the machine's limit | share of the limit | target",
     "ranks": "Two ranks: workload | two ranks as | shoal | PyTorch on Gloo | speed-up | target",
     "processes": "Processes: between processes | time | target",

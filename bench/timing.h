@@ -58,9 +58,10 @@ struct Timer {
   }
 };
 
-inline long resident_kib() {
+// Now, or with "VmHWM:" at its peak.
+inline long resident_kib(const std::string& field = "VmRSS:") {
   std::ifstream status("/proc/self/status");
-  for (std::string word; status >> word && word != "VmRSS:";) continue;
+  for (std::string word; status >> word && word != field;) continue;
   long kib = 0;
   status >> kib;
   return kib;

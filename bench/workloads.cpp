@@ -7,6 +7,12 @@
 #include "examples/models/resnet18.h"
 #include "examples/models/transformer.h"
 
+// scripts/bench --baseline compiles this file against earlier releases too, which lack what some workloads need.
+#if __has_include("engine/autocast.h")
+#define SHOAL_SINCE_0_2
+#include "bench/image_models.h"
+#endif
+
 using namespace shoal;
 
 namespace {
@@ -16,6 +22,7 @@ struct Settings {
   std::vector<Device> devices;
   double seconds = 1;
   std::int64_t batch_scale = 1, layers = 8, steps = 0;
+  bool bf16 = false;
 };
 
 struct Job {
@@ -53,11 +60,21 @@ Job make_job(const Settings& settings) {
   if (name == "cnn") return {Sequential(models::Cnn()), randn({128 * k, 1, 28, 28}), randint(0, 10, {128 * k})};
   if (name == "resnet18")
     return {Sequential(models::ResNet18()), randn({8 * k, 3, 112, 112}), randint(0, 1000, {8 * k})};
-  if (name == "transformer") {
+  if (name == "resnet18_224")
+    return {Sequential(models::ResNet18()), randn({256 * k, 3, 224, 224}), randint(0, 1000, {256 * k})};
+#ifdef SHOAL_SINCE_0_2
+  if (name == "unet")
+    return {Sequential(bench::UNet()), randn({16 * k, 3, 32, 32}), randn({16 * k, 3, 32, 32}), mse_loss};
+#endif
+  if (name == "transformer" || name.starts_with("gpt2")) {
     const auto loss = [](const Tensor& logits, const Tensor& next) {
       return cross_entropy(logits.flatten(0, 1), next.flatten());
     };
-    return {Sequential(models::Transformer({})), randint(0, 256, {32 * k, 64}), randint(0, 256, {32 * k, 64}), loss};
+    models::TransformerOptions sizes;
+    if (name != "transformer") sizes = {50'257, 1024, 768, 12, name == "gpt2" ? 6 : 12};
+    const Shape batch{k * (name == "transformer" ? 32 : name == "gpt2" ? 1 : 16), sizes.context};
+    const auto tokens = [&] { return randint(0, sizes.vocabulary, batch); };
+    return {Sequential(models::Transformer(sizes)), tokens(), tokens(), loss};
   }
   Job deep{Sequential(), randn({512 * k, 1024}), randn({512 * k, 1024}), mse_loss, {{.lr = 0.001}}};
   for (std::int64_t i = 0; i < settings.layers; ++i) deep.model.push_back(Linear(1024, 1024));
@@ -77,18 +94,22 @@ void measure(const Settings& settings, bench::Timer timer, const std::function<v
   std::size_t peak = 0;
   for (const Device device : settings.devices) peak += memory_stats(device).peak;
   if (!timer.leads) return;
-  fmt::print("{{\"us\": {:.2f}, \"peak_bytes\": {}, \"resident_kib\": {}, \"grew_kib\": {}}}\n", microseconds, peak,
-             bench::resident_kib(), bench::resident_kib() - before);
+  fmt::print(
+      "{{\"us\": {:.2f}, \"peak_bytes\": {}, \"resident_kib\": {}, \"peak_resident_kib\": {}, \"grew_kib\": {}}}\n",
+      microseconds, peak, bench::resident_kib(), bench::resident_kib("VmHWM:"), bench::resident_kib() - before);
 }
 
 void train(const Settings& settings, const Job& job, const std::function<void()>& forward_backward,
            const bench::Timer& timer = {}) {
   std::unique_ptr<optim::Optimizer> optimizer;
   if (job.sgd) optimizer = std::make_unique<optim::SGD>(job.model.parameters(), *job.sgd);
-  if (!job.sgd) optimizer = std::make_unique<optim::Adam>(job.model.parameters());
+  const bool clips = settings.workload.starts_with("gpt2");
+  if (clips) optimizer = std::make_unique<optim::AdamW>(job.model.parameters());
+  if (!optimizer) optimizer = std::make_unique<optim::Adam>(job.model.parameters());
   measure(settings, timer, [&] {
     optimizer->zero_grad();
     forward_backward();
+    if (clips) optim::clip_grad_norm_(job.model.parameters(), 1);
     optimizer->step();
   });
 }
@@ -124,7 +145,35 @@ void run_ensemble(const Settings& settings, std::size_t count) {
   });
 }
 
+#ifdef SHOAL_SINCE_0_2
+void train_dcgan(const Settings& settings) {
+  nn::Sequential generator = bench::dcgan_generator(), critic = bench::dcgan_critic();
+  optim::Adam for_generator(generator.parameters(), {.lr = 2e-4}), for_critic(critic.parameters(), {.lr = 2e-4});
+  const std::int64_t rows = 32 * settings.batch_scale;
+  const Tensor real = randn({rows, 3, 64, 64}), noise = randn({rows, 100, 1, 1});
+  const auto loss = [&](const Tensor& x, double label) {
+    return binary_cross_entropy_with_logits(critic(x), full({rows, 1, 1, 1}, label));
+  };
+  measure(settings, {}, [&] {
+    const Tensor fake = generator(noise);
+    for_critic.zero_grad();
+    (loss(real, 1) + loss(fake.detach(), 0)).backward();
+    for_critic.step();
+    for_generator.zero_grad();
+    loss(fake, 1).backward();
+    for_generator.step();
+  });
+}
+#endif
+
 void run(Settings settings) {
+#ifdef SHOAL_SINCE_0_2
+  const Autocast autocast(settings.bf16);
+  if (settings.workload == "dcgan") {
+    const DeviceGuard guard(settings.devices[0]);
+    return train_dcgan(settings);
+  }
+#endif
   if (settings.strategy == "launched") {
     const parallel::ProcessGroup group = parallel::init_process_group();
     settings.devices = {group.device()};
@@ -152,8 +201,9 @@ int main(int argc, char** argv) {
   const example::Devices chosen(app);
   app.add_option("workload", settings.workload)
       ->required()
-      ->check(CLI::IsMember(
-          {"tiny", "regression", "mlp", "cnn", "ensemble", "ensemble4", "resnet18", "transformer", "deep"}));
+      ->check(CLI::IsMember({"tiny", "regression", "mlp", "cnn", "ensemble", "ensemble4", "resnet18", "resnet18_224",
+                             "transformer", "gpt2", "gpt2_124m", "dcgan", "unet", "deep"}));
+  app.add_flag("--bf16", settings.bf16, "Under Autocast");
   app.add_option("--strategy", settings.strategy, "ddp has a thread per rank; launched is one rank under a launcher")
       ->check(CLI::IsMember({"plain", "dp", "ddp", "launched", "apply", "pipeline"}));
   app.add_option("--threads", threads);
