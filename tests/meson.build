@@ -1,7 +1,8 @@
 # One program per suite. Those in `device_suites` run again on simulated and on real GPUs: see devices.h.
 test_main = static_library('test_main', 'main.cpp', dependencies: [shoal_dep, doctest_dep],
   override_options: ['optimization=0'])
-test_deps = [shoal_dep, fmt_dep, doctest_dep, declare_dependency(link_with: test_main)]
+test_deps = [shoal_dep, fmt_dep, doctest_dep,
+  declare_dependency(link_with: test_main, compile_args: onednn_dep.found() ? ['-DSHOAL_ONEDNN'] : [])]
 
 add_test_setup('strict', env: ['SHOAL_STRICT=1'], is_default: true)  # so a false alarm fails the suite
 

@@ -24,27 +24,41 @@ cpu::Matrix matrix(const Tensor& x) {
   return {data<float>(x), x.dim() == 3 ? strides(x)[0] : 0, strides(x)[-2], strides(x)[-1]};
 }
 
-cpu::Product product_of(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias) {
-  const std::int64_t batch = out.dim() == 3 ? out.size(0) : 1;
-  return {data<float>(out), matrix(a), matrix(b), data<float>(bias), batch, out.size(-2), out.size(-1), a.size(-1)};
-}
-
 #ifdef SHOAL_ONEDNN
 constexpr bool have_onednn = true;
 #else
 constexpr bool have_onednn = false;
 #endif
 
-// Our own products are tuned for AVX2. On other processors oneDNN has kernels that fit better.
-bool ours_can_win() {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && !__builtin_cpu_supports("avx512f")) return true;
+#define SHOAL_CPU_HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(feature) != 0)
+#else
+#define SHOAL_CPU_HAS(feature) false
 #endif
-  return !have_onednn;
+
+// Our own products are tuned for AVX2 and AVX-512. On other processors oneDNN has kernels that fit better.
+bool ours_can_win() {
+  static const bool tuned = SHOAL_CPU_HAS("avx2");
+  return tuned || !have_onednn;
+}
+
+bool library_takes([[maybe_unused]] const Tensor& operand) {
+  if constexpr (have_onednn) {
+    static const bool instructions = SHOAL_CPU_HAS("avx512bf16");
+    if (!cpu::onednn::usable()) return false;
+    return is_float32(operand) || (operand.dtype() == DType::bfloat16 && instructions && cpu::onednn::has_bfloat16());
+  }
+  return false;
 }
 
 bool suits_winograd(const Tensor& output, const Tensor& weight, const Window& window) {
   return is_float32(output) && ours_can_win() && cpu::winograd::suits(output, weight, window);
+}
+
+// With AVX-512, oneDNN has kernels of this kind itself.
+bool suits_patches(const Tensor& input, const Window& window) {
+  return is_float32(input) && cpu::patches::takes(input, window) &&
+         (!library_takes(input) || (ours_can_win() && !cpu::avx512_tiles));
 }
 
 bool suits_vectors(const Tensor& image, const Tensor& places) {
@@ -56,39 +70,44 @@ class Tuned final : public Reference {
   void sort(In out, In x, bool descending) const override { cpu::sort(out, x, descending); }
 
   void matmul(In out, In a, In b, In bias) const override {
+    if constexpr (have_onednn) {
+      if (!is_float32(a) && library_takes(a)) return cpu::onednn::matmul(out, a, b, bias);
+    }
     if (!is_float32(a)) return Reference::matmul(out, a, b, bias);
-    const cpu::Product p = product_of(out, a, b, bias);
+    const cpu::Product p = cpu::product_of(out, a, b, bias);
     if (p.batch == 1 && (p.rows == 1 || p.columns == 1)) return cpu::vector_product(p);
     if (ours_can_win() && cpu::suits_thin_product(p)) return cpu::thin_product(p, out.device());
     if constexpr (have_onednn) {
-      if (p.rows * p.columns > (1 << 21) / p.depth && cpu::onednn::usable())
-        return cpu::onednn::product(p, out.device());
+      if (p.rows * p.columns > (1 << 21) / p.depth && library_takes(a)) return cpu::onednn::matmul(out, a, b, bias);
     }
     cpu::small_product(p);
   }
   void add_matmul(In out, In a, In b) const override {
-    if (is_float32(a) && ours_can_win() && cpu::add_thin_product(product_of(out, a, b, {}), out.device())) return;
+    if (is_float32(a) && ours_can_win() && cpu::add_thin_product(cpu::product_of(out, a, b, {}), out.device())) return;
     Reference::add_matmul(out, a, b);
   }
 
   void conv2d(In out, In x, In weight, In bias, const Window& window) const override {
     if (suits_winograd(out, weight, window)) return cpu::winograd::conv2d(out, x, weight, bias, window);
+    if (suits_patches(x, window)) return cpu::patches::conv2d(out, x, weight, bias, window);
     if constexpr (have_onednn) {
-      if (is_float32(out) && cpu::onednn::usable()) return cpu::onednn::conv2d(out, x, weight, bias, window);
+      if (library_takes(out)) return cpu::onednn::conv2d(out, x, weight, bias, window);
     }
     Reference::conv2d(out, x, weight, bias, window);
   }
   void conv2d_input_grad(In out, In grad, In weight, const Window& window) const override {
     if (suits_winograd(grad, weight, window)) return cpu::winograd::conv2d_input_grad(out, grad, weight, window);
+    if (suits_patches(out, window)) return cpu::patches::conv2d_input_grad(out, grad, weight, window);
     if constexpr (have_onednn) {
-      if (is_float32(out) && cpu::onednn::usable()) return cpu::onednn::conv2d_input_grad(out, grad, weight, window);
+      if (library_takes(out)) return cpu::onednn::conv2d_input_grad(out, grad, weight, window);
     }
     Reference::conv2d_input_grad(out, grad, weight, window);
   }
   void conv2d_weight_grad(In out, In grad, In x, const Window& window) const override {
     if (suits_winograd(grad, out, window)) return cpu::winograd::conv2d_weight_grad(out, grad, x, window);
+    if (suits_patches(x, window)) return cpu::patches::conv2d_weight_grad(out, grad, x, window);
     if constexpr (have_onednn) {
-      if (is_float32(out) && cpu::onednn::usable()) return cpu::onednn::conv2d_weight_grad(out, grad, x, window);
+      if (library_takes(out)) return cpu::onednn::conv2d_weight_grad(out, grad, x, window);
     }
     Reference::conv2d_weight_grad(out, grad, x, window);
   }
@@ -109,6 +128,13 @@ class Tuned final : public Reference {
 };
 
 }  // namespace
+
+bool cpu::avx512_tiles = SHOAL_CPU_HAS("avx512f");
+
+cpu::Product cpu::product_of(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias) {
+  const std::int64_t batch = out.dim() == 3 ? out.size(0) : 1;
+  return {data<float>(out), matrix(a), matrix(b), data<float>(bias), batch, out.size(-2), out.size(-1), a.size(-1)};
+}
 
 const Kernels& cpu_kernels() {
   static const auto* const instance = new Tuned;  // ops still run after static destructors have

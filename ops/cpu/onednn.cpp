@@ -16,7 +16,9 @@ namespace {
 using Desc = dnnl::memory::desc;
 using Tag = dnnl::memory::format_tag;
 using List = dnnl::memory::dims;
-constexpr auto f32 = dnnl::memory::data_type::f32;
+using Type = dnnl::memory::data_type;
+
+Type type_of(const Tensor& x) { return x.dtype() == DType::bfloat16 ? Type::bf16 : Type::f32; }
 
 const dnnl::engine& engine() {
   static const auto* const instance = new dnnl::engine(dnnl::engine::kind::cpu, 0);  // workers may outlive statics
@@ -113,7 +115,8 @@ enum Pass : std::int64_t { forward_pass, biased_pass, input_pass, weight_pass, p
 // it.
 struct Convolution {
   Convolution(const Tensor& input, const Tensor& weight, const Tensor& output, const Window& window)
-      : x(input.shape().begin(), input.shape().end()),
+      : type(type_of(input)),
+        x(input.shape().begin(), input.shape().end()),
         w(weight.shape().begin(), weight.shape().end()),
         y(output.shape().begin(), output.shape().end()),
         strides{window.stride_y, window.stride_x},
@@ -127,15 +130,15 @@ struct Convolution {
   }
 
   List key(Pass pass) const {
-    List all{pass};
+    List all{pass, static_cast<std::int64_t>(type)};
     for (const List* part : {&x, &w, &strides, &gaps, &padding}) all.insert(all.end(), part->begin(), part->end());
     return all;
   }
-  Desc input() const { return {x, f32, Tag::nhwc}; }
-  Desc output() const { return {y, f32, Tag::nhwc}; }
-  Desc our_weights() const { return {w, f32, w.size() == 4 ? Tag::oihw : Tag::goihw}; }
-  Desc any_weights() const { return {w, f32, Tag::any}; }
-  Desc bias() const { return {{y[1]}, f32, Tag::x}; }
+  Desc input() const { return {x, type, Tag::nhwc}; }
+  Desc output() const { return {y, type, Tag::nhwc}; }
+  Desc our_weights() const { return {w, type, w.size() == 4 ? Tag::oihw : Tag::goihw}; }
+  Desc any_weights() const { return {w, type, Tag::any}; }
+  Desc bias() const { return {{y[1]}, type, Tag::x}; }
 
   dnnl::convolution_forward::primitive_desc forward(bool biased) const {
     return describe<dnnl::convolution_forward>(std::tuple(), dnnl::prop_kind::forward_training,
@@ -148,39 +151,53 @@ struct Convolution {
                                output(), strides, gaps, padding, padding);
   }
 
+  Type type;
   List x, w, y, strides, gaps, padding;
   double multiplications;
 };
 
-Desc matrix_desc(const Matrix& m, std::int64_t rows, std::int64_t columns) {
+// One matrix of a batch.
+Desc matrix_desc(const Tensor& m) {
+  const std::int64_t rows = m.size(-2), columns = m.size(-1), down = strides(m)[-2], across = strides(m)[-1];
   // A dimension of size 1 may have any stride, but oneDNN picks its kernel by them.
-  const bool in_rows = columns == 1 ? m.row_stride != 1 || rows == 1 : m.column_stride == 1;
-  const std::int64_t lead = in_rows ? (rows == 1 ? columns : m.row_stride) : (columns == 1 ? rows : m.column_stride);
-  return {{rows, columns}, f32, in_rows ? List{lead, 1} : List{1, lead}};
+  const bool in_rows = columns == 1 ? down != 1 || rows == 1 : across == 1;
+  const std::int64_t lead = in_rows ? (rows == 1 ? columns : down) : (columns == 1 ? rows : across);
+  return {{rows, columns}, type_of(m), in_rows ? List{lead, 1} : List{1, lead}};
+}
+
+const void* matrix_at(const Tensor& m, std::int64_t i) {
+  const std::int64_t offset = m.dim() == 3 ? i * strides(m)[0] : 0;
+  return static_cast<const std::byte*>(data(m)) + offset * static_cast<std::int64_t>(size_of(m.dtype()));
 }
 
 }  // namespace
 
 bool usable() { return !tables_gone; }
 
-void product(const Product& p, Device device) {
+// Version 2 has its kernels for bfloat16 from AVX-512 on. The environment may hold it to an older set of instructions.
+bool has_bfloat16() {
+  static const auto isa = static_cast<unsigned>(dnnl::get_effective_cpu_isa());
+  constexpr auto needed = static_cast<unsigned>(dnnl::cpu_isa::avx512_core);
+  return (isa & needed) == needed;
+}
+
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias) {
+  const std::int64_t rows = out.size(-2), columns = out.size(-1), depth = a.size(-1);
   const auto make = [&] {
-    const Desc a = matrix_desc(p.a, p.rows, p.depth), b = matrix_desc(p.b, p.depth, p.columns);
-    const Desc out({p.rows, p.columns}, f32, Tag::ab), bias = p.bias ? Desc({1, p.columns}, f32, Tag::ab) : Desc();
-    Plan plan(describe<dnnl::matmul>(std::tuple(), a, b, bias, out));
-    plan.arguments = {{DNNL_ARG_SRC, a}, {DNNL_ARG_WEIGHTS, b}, {DNNL_ARG_DST, out}};
-    if (p.bias) plan.arguments.emplace_back(DNNL_ARG_BIAS, bias);
+    const Desc left = matrix_desc(a), right = matrix_desc(b), result({rows, columns}, type_of(out), Tag::ab);
+    const Desc shift = bias.defined() ? Desc({1, columns}, type_of(out), Tag::ab) : Desc();
+    Plan plan(describe<dnnl::matmul>(std::tuple(), left, right, shift, result));
+    plan.arguments = {{DNNL_ARG_SRC, left}, {DNNL_ARG_WEIGHTS, right}, {DNNL_ARG_DST, result}};
+    if (bias.defined()) plan.arguments.emplace_back(DNNL_ARG_BIAS, shift);
     return plan;
   };
-  const List key{product_pass,      p.rows,         p.columns,         p.depth,          p.a.row_stride,
-                 p.a.column_stride, p.b.row_stride, p.b.column_stride, p.bias != nullptr};
-  with_plan("matmul", key, static_cast<double>(p.rows * p.columns) * static_cast<double>(p.depth), make,
+  List key{product_pass, rows, columns, depth, bias.defined()};
+  for (const Tensor* m : {&a, &b, &out})
+    key.insert(key.end(), {strides(*m)[-2], strides(*m)[-1], static_cast<std::int64_t>(m->dtype())});
+  with_plan("matmul", std::move(key), static_cast<double>(rows * columns) * static_cast<double>(depth), make,
             [&](const Plan& plan) {
-              for (std::int64_t i = 0; i < p.batch; ++i) {
-                run(plan, device,
-                    {p.a.first + i * p.a.batch_stride, p.b.first + i * p.b.batch_stride, p.out + i * p.rows * p.columns,
-                     p.bias});
-              }
+              for (std::int64_t i = 0; i < (out.dim() == 3 ? out.size(0) : 1); ++i)
+                run(plan, out.device(), {matrix_at(a, i), matrix_at(b, i), matrix_at(out, i), data(bias)});
             });
 }
 

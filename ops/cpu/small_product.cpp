@@ -8,8 +8,6 @@
 namespace shoal::detail::cpu {
 namespace {
 
-using std::int64_t;
-
 constexpr int64_t panel_depth = 256;  // so that a panel stays in the first-level cache
 
 // Rows [top, bottom) of 16 columns of one product of the batch.
@@ -32,7 +30,7 @@ void multiply_strip(const Product& p, int64_t batch, int64_t top, int64_t bottom
       const int64_t stride = whole ? p.columns : tile_columns;
       for (int64_t r = 0; r < rows && !whole && k > 0; ++r)
         std::copy_n(out + r * p.columns, columns, edge + r * stride);
-      multiply_tile(to, stride, k == 0 ? bias : to, k == 0 ? 0 : stride, a, rows, panel, depth);
+      multiply_tile({to, stride, k == 0 ? bias : to, k == 0 ? 0 : stride, a, rows, panel, depth});
       for (int64_t r = 0; r < rows && !whole; ++r) std::copy_n(edge + r * stride, columns, out + r * p.columns);
     }
   }

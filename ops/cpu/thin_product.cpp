@@ -12,11 +12,6 @@ namespace {
 constexpr int64_t line = 16;        // floats in a cache line
 constexpr int64_t thin_rows = 128;  // at most
 
-Matrix from(Matrix m, int64_t row, int64_t column) {
-  m.first += row * m.row_stride + column * m.column_stride;
-  return m;
-}
-
 // Asks for some rows of a matrix a few lines at a time, so that the requests do not hold up the arithmetic.
 class Prefetch {
  public:
@@ -49,32 +44,6 @@ void pack_all(float* panels, const Matrix& m, int64_t depth, int64_t columns) {
   });
 }
 
-// Copies a block of m into rows that lie `stride` apart.
-void copy_block(float* to, int64_t stride, const Matrix& m, int64_t rows, int64_t columns) {
-  if (m.column_stride == 1 && columns >= lane_count) {
-    for (int64_t i = 0; i < rows; ++i)
-      for_vectors(columns, [&](int64_t j) { store(to + i * stride + j, load(from(m, i, j).first)); });
-  } else if (m.row_stride == 1 && std::min(rows, columns) >= lane_count) {
-    for_vectors(rows, [&](int64_t i) {
-      for_vectors(columns, [&](int64_t j) {
-        transpose_eight(to + i * stride + j, stride, from(m, i, j).first, m.column_stride);
-      });
-    });
-  } else {
-    for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t j = 0; j < columns; ++j) to[i * stride + j] = *from(m, i, j).first;
-    }
-  }
-}
-
-void add_block(float* to, int64_t to_stride, const float* first, int64_t stride, int64_t rows, int64_t columns) {
-  for (int64_t i = 0; i < rows; ++i, to += to_stride, first += stride) {
-    int64_t j = 0;
-    for (; j + lane_count <= columns; j += lane_count) store(to + j, load(to + j) + load(first + j));
-    for (; j < columns; ++j) to[j] += first[j];
-  }
-}
-
 // Writes a finished block to the output, with the bias.
 void finish(const Product& p, const Matrix& block, int64_t top, int64_t rows, int64_t left, int64_t columns) {
   float* out = p.out + top * p.columns + left;
@@ -100,8 +69,8 @@ void stream_columns(const Product& p, float* panels) {
             float* tile = sums + (j - left) * thin_rows + i;
             for (int64_t k = 0; k < p.depth; k += run) {
               next.some();
-              multiply_tile(tile, thin_rows, k == 0 ? nullptr : tile, thin_rows, from(large, j, k), count,
-                            panels + i * p.depth + k * tile_columns, std::min(run, p.depth - k));
+              multiply_tile({tile, thin_rows, k == 0 ? nullptr : tile, thin_rows, from(large, j, k), count,
+                             panels + i * p.depth + k * tile_columns, std::min(run, p.depth - k)});
             }
           }
         }
@@ -127,8 +96,14 @@ void sum_bands(const Product& p, float* sums, int64_t left, int64_t right) {
       for (int64_t i = 0; i < p.rows; i += tile_rows) {
         float* tile = strip + i * tile_columns;
         next.some();
-        multiply_tile(tile, tile_columns, k == 0 ? nullptr : tile, tile_columns, {thin + i * band, 0, band, 1},
-                      std::min(tile_rows, p.rows - i), panel, depth);
+        multiply_tile({tile,
+                       tile_columns,
+                       k == 0 ? nullptr : tile,
+                       tile_columns,
+                       {thin + i * band, 0, band, 1},
+                       std::min(tile_rows, p.rows - i),
+                       panel,
+                       depth});
       }
       if (k + depth == p.depth) finish(p, {strip, 0, tile_columns, 1}, 0, p.rows, j, columns);
     }
@@ -171,8 +146,14 @@ void stream_output(const Product& p, float* panels) {
           const bool direct = columns == tile_columns && !adds;
           float* out = p.out + i * p.columns + j;
           next.some();
-          multiply_tile(direct ? out : tile, direct ? p.columns : tile_columns, direct && p.bias ? p.bias + j : nullptr,
-                        0, {thin, 0, 1, tile_rows}, rows, panels + j * p.depth, p.depth);
+          multiply_tile({direct ? out : tile,
+                         direct ? p.columns : tile_columns,
+                         direct && p.bias ? p.bias + j : nullptr,
+                         0,
+                         {thin, 0, 1, tile_rows},
+                         rows,
+                         panels + j * p.depth,
+                         p.depth});
           if (adds) add_block(out, p.columns, tile, tile_columns, rows, columns);
           if (!adds && !direct) finish(p, {tile, 0, tile_columns, 1}, i, rows, j, columns);
         }

@@ -1,4 +1,4 @@
-// The CPU's float32 kernels that are faster than the portable ones. ops/kernels.h describes the arguments.
+// The CPU's kernels that are faster than the portable ones, in float32. ops/kernels.h describes the arguments.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,11 @@ struct Product {
   const float* bias;
   std::int64_t batch, rows, columns, depth;
 };
+
+// Whether our own products use AVX-512. It starts as the processor has it; tests turn it off to reach the other code.
+extern bool avx512_tiles;
+
+Product product_of(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias);
 
 // Our own products, for the shapes on which a library spends more time preparing than multiplying.
 void small_product(const Product& product);
@@ -46,10 +51,19 @@ void conv2d_input_grad(const Tensor& out, const Tensor& grad, const Tensor& weig
 void conv2d_weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, const Window& window);
 }  // namespace winograd
 
+namespace patches {
+bool takes(const Tensor& input, const Window& window);
+void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, const Window& window);
+void conv2d_input_grad(const Tensor& out, const Tensor& grad, const Tensor& weight, const Window& window);
+void conv2d_weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, const Window& window);
+}  // namespace patches
+
 namespace onednn {
 // False once exit() may have destroyed a part of the library.
 bool usable();
-void product(const Product& product, Device device);
+// Whether the four below take bfloat16 too. Without the processor's own instructions for it they are slow.
+bool has_bfloat16();
+void matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& bias);
 void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, const Window& window);
 void conv2d_input_grad(const Tensor& out, const Tensor& grad, const Tensor& weight, const Window& window);
 void conv2d_weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, const Window& window);

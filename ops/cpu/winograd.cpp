@@ -151,8 +151,14 @@ Spread filters_from(int64_t channel, float* panels, int64_t inputs) {
 // [tiles][16] = [tiles][inputs] by [inputs][16], for up to 6 tiles.
 void multiply_by_filters(Spread products, Spread patches, Spread filters, int64_t tiles, int64_t inputs) {
   for (int64_t point = 0; point < points; ++point) {
-    multiply_tile(products.at(point), tile_columns, nullptr, 0, {patches.at(point), 0, inputs, 1}, tiles,
-                  filters.at(point), inputs);
+    multiply_tile({products.at(point),
+                   tile_columns,
+                   nullptr,
+                   0,
+                   {patches.at(point), 0, inputs, 1},
+                   tiles,
+                   filters.at(point),
+                   inputs});
   }
 }
 
@@ -161,8 +167,14 @@ void multiply_by_gradient(Spread sums, bool fresh, Spread patches, Spread gradie
   for (int64_t point = 0; point < points; ++point) {
     for (int64_t c = 0; c < inputs; c += tile_rows) {
       float* to = sums.at(point) + c * tile_columns;
-      multiply_tile(to, tile_columns, fresh ? nullptr : to, tile_columns, {patches.at(point) + c, 0, 1, inputs},
-                    std::min(tile_rows, inputs - c), gradient.at(point), tiles);
+      multiply_tile({to,
+                     tile_columns,
+                     fresh ? nullptr : to,
+                     tile_columns,
+                     {patches.at(point) + c, 0, 1, inputs},
+                     std::min(tile_rows, inputs - c),
+                     gradient.at(point),
+                     tiles});
     }
   }
 }
