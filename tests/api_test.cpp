@@ -40,6 +40,7 @@ static_assert(std::is_convertible_v<const char*, Device> && std::is_convertible_
 static_assert(has<Device, bool() const>({&Device::is_cuda}) && has<Device, int() const>({&Device::index}) &&
               has<Device, std::string() const>({&Device::str}) && std::equality_comparable<Device>);
 static_assert(are<Devices(int)>({cpu_devices}) && are<Devices()>({cuda_devices}) && are<Device()>({current_device}));
+static_assert(made_from<Autocast> && made_from<Autocast, bool> && !std::copyable<Autocast>);
 static_assert(made_from<DeviceGuard, Device> && made_from<NoGrad> && !std::copyable<DeviceGuard> &&
               !std::copyable<NoGrad>);
 static_assert(are<void(Device)>({synchronize, reset_peak_memory}) && are<MemoryStats(Device)>({memory_stats}) &&
@@ -258,7 +259,8 @@ static_assert(made_from<Trace> && has<Trace, void()>({&Trace::stop}) &&
   data::Categories categories;
   use(data::CsvOptions{.dtype = DType::float64, .keep_missing = true, .categories = &categories},
       data::read_npz(path).at("a"), data::read_npz(path, {"a"}), data::NpyFile(path).shape(),
-      data::NpyFile(path).rows(0, 1), load_file(path), load_file(path, ReadOptions{.keys = {"a"}}));
+      data::NpyFile(path).rows(0, 1), load_file(path), load_file(path, ReadOptions{.widen = false, .keys = {"a"}}),
+      DType::bfloat16, parallel::DistributedOptions{.bfloat16_gradients = true});
   data::ScalarLog(path).add("a", 0.5, 1);
   data::ScalarLog(path).add("a", x, 1);
 

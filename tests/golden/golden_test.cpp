@@ -1,4 +1,4 @@
-// Runs every case of pytorch.txt on the device under test: as recorded, on strided inputs, and in float64.
+// Runs every case of pytorch.txt on the device under test: as recorded, on strided inputs, in float64 and in bfloat16.
 #include "tests/golden/golden.h"
 
 #include <doctest/doctest.h>
@@ -154,6 +154,53 @@ void check_all(Form form) {
 TEST_CASE("outputs, gradients and refusals are PyTorch's") { check_all(Form::recorded); }
 TEST_CASE("strided inputs give PyTorch's results too") { check_all(Form::strided); }
 TEST_CASE("float64 gives PyTorch's float32 results") { check_all(Form::wide); }
+
+// As bfloat16.py computes it.
+double squared_error_in_bfloat16(const Case& test, const Runner& run) {
+  const auto results_in = [&](DType dtype) {
+    Given given = given_for(test, Form::recorded);
+    for (auto& [name, x] : given.tensors) {
+      if (x.dtype() != DType::float32 && x.dtype() != DType::float64) continue;
+      x = (x.detach().to(DType::float32) * 0.937).to(DType::bfloat16).to(dtype).requires_grad_(x.requires_grad());
+    }
+    return run(given);
+  };
+  const StateDict rounded = results_in(DType::bfloat16);
+  double total = 0;
+  for (const auto& [name, result] : results_in(DType::float64)) {
+    const std::vector<double> exact = result.to_vector<double>(), ours = rounded.at(name).to_vector<double>();
+    for (std::size_t i = 0; i < exact.size(); ++i) {
+      if (std::abs(exact[i]) < 1e30) total += std::pow((ours.at(i) - exact[i]) / std::max(std::abs(exact[i]), 1.0), 2);
+    }
+  }
+  return total;
+}
+
+TEST_CASE("in bfloat16, no op is more than twice as far from float64 as PyTorch's") {
+  const auto all = runners();
+  std::map<std::string, std::vector<Case>> cases;
+  for (const Case& test : read_cases()) {
+    if (!test.twice) cases[test.name].push_back(test);
+  }
+  std::ifstream file(GOLDEN_DIR "/bfloat16.txt");
+  int ops = 0;
+  for (std::string line, name; std::getline(file, line);) {
+    std::istringstream words(line);
+    if (words >> name; name == "#") continue;
+    INFO(name);
+    const std::vector<double> errors = numbers_in(words);
+    REQUIRE(errors.size() == cases.at(name).size());
+    double ours = 0, theirs = 0;
+    for (std::size_t i = 0; i < errors.size(); ++i) {
+      if (std::isnan(errors[i])) continue;
+      CHECK_NOTHROW(ours += squared_error_in_bfloat16(cases.at(name)[i], all.at(name)));
+      theirs += errors[i];
+    }
+    CHECK(std::sqrt(ours) <= 2 * std::sqrt(theirs));
+    ++ops;
+  }
+  CHECK(ops > 150);
+}
 
 TEST_CASE("tensors print as PyTorch's do") {
   for (const Case& test : read_cases()) {

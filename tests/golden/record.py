@@ -3,8 +3,8 @@
 
     python tests/golden/record.py
 
-It needs torch 2.13 and safetensors. Run it after adding a case. Each file of cases has shoal's side beside it, in the
-.cpp file of its name; recording.py describes the format.
+It needs torch 2.13 and safetensors. Run it, and then bfloat16.py, after adding a case. Each file of cases has shoal's
+side beside it, in the .cpp file of its name; recording.py describes the format.
 """
 
 import math
@@ -70,9 +70,8 @@ def second_derivatives() -> None:
             lines.append("twice")
 
 
-def main() -> None:
+def all_cases() -> None:
     warnings.simplefilter("ignore")  # on the variance of no values, and the like
-    lines.append(f"# Written by record.py with PyTorch {torch.__version__}.")
     for cases in [
         *(elementwise.unary_ops, elementwise.binary_ops, shapes.reductions, shapes.shape_ops),
         *(networks.products, networks.images, networks.losses, networks.norms, modules.layers, modules.optimizers),
@@ -87,6 +86,11 @@ def main() -> None:
     ]:
         section(cases.__name__)
         cases()
+
+
+def main() -> None:
+    lines.append(f"# Written by record.py with PyTorch {torch.__version__}.")
+    all_cases()
     Path(__file__).with_name("pytorch.txt").write_text("\n".join(lines) + "\n")
     weights_file()
 

@@ -85,7 +85,10 @@ def degenerate_shapes() -> None:
 
 def logsumexp(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     """In float64, since PyTorch's float32 gradient loses digits at large values."""
-    return torch.logsumexp(x.double(), dims or list(range(x.dim())), keepdim).float()
+    dims = dims or list(range(x.dim()))
+    if x.dtype == torch.bfloat16:  # bfloat16.py wants PyTorch's own error
+        return torch.logsumexp(x, dims, keepdim)
+    return torch.logsumexp(x.double(), dims, keepdim).float()
 
 
 def norms_and_tests() -> None:
