@@ -4,12 +4,12 @@
 #include <limits>
 
 #include "engine/require.h"
-#include "engine/runtime/task_context.h"
 #include "nn/init.h"
 #include "ops/create.h"
 #include "ops/group_norm.h"
 #include "ops/index.h"
 #include "ops/matmul.h"
+#include "ops/norm_layers.h"
 #include "ops/normalize.h"
 #include "ops/reduce.h"
 
@@ -30,9 +30,8 @@ Tensor detail::BatchNorm::forward(const Tensor& x) {
   require(images_ ? x.dim() == 4 : x.dim() == 2 || x.dim() == 3,
           "BatchNorm{}d: the input has shape {}, but must be {}.", images_ ? 2 : 1, x.shape(),
           images_ ? "[N, C, H, W]" : "[N, C] or [N, C, L]");
-  Tensor y = batch_norm(x, running_mean, running_var, weight, bias, {training(), options_.momentum, options_.eps});
-  if (training() && !task_context().replaying) num_batches_tracked += 1;
-  return y;
+  return counted_batch_norm(x, running_mean, running_var, weight, bias, num_batches_tracked,
+                            {training(), options_.momentum, options_.eps});
 }
 
 Tensor detail::Stateless::forward(const Tensor& x) { return op_(x); }

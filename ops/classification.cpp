@@ -1,4 +1,4 @@
-// Losses over classes. Plain cross-entropy is one kernel; with weights or smoothing it is made of other ops.
+// Losses over classes. Plain cross-entropy has its own kernels; with weights or smoothing it is made of other ops.
 #include "engine/autograd/formula.h"
 #include "ops/create.h"
 #include "ops/index.h"
@@ -49,7 +49,7 @@ Tensor class_weights(const Op& op, const Tensor& scores, const CrossEntropyOptio
   op.require(options.weight.shape() == Shape{scores.size(class_dim(scores))},
              "the weight {} must have one entry for each class of the logits {}.", options.weight.shape(),
              scores.shape());
-  return options.weight.detach().to(scores.device()).to(scores.dtype());
+  return options.weight.detach().to(scores.device()).to(wide(scores.dtype()));
 }
 
 // The sum over the classes of `terms` times their weights.
@@ -76,15 +76,12 @@ Tensor of_log_probabilities(const Tensor& logs, const Tensor& classes, const Ten
   return sum(losses) / (bounded ? clamp_min(sum(counts), 0x1p-40) : sum(counts));
 }
 
-// The sum of the losses, over `count` if there is one. With no items the gradient is NaN, which the kernel ignores.
-Tensor total_over(const Tensor& losses, const Tensor& count) {
-  const Tensor items = count.defined() ? constant_of(count).to(losses.dtype()) : Tensor();
-  const Tensor total = constant_of(sum(constant_of(losses)));
-  return differentiable(record(items.defined() ? "mean" : "sum", constant_of(items.defined() ? total / items : total),
-                               {losses},
-                               [items = saved_for(losses, items), shape = losses.shape()](const Tensor& grad) {
-                                 return Gradients{((*items).defined() ? grad / *items : grad).expand(shape)};
-                               }));
+// The kernel's gradient once more, made of recorded ops. `grad` has one value, or one for each row.
+Tensor logit_gradient(const Tensor& grad, const Tensor& table, const Tensor& targets, std::int64_t ignored) {
+  const Tensor flat = targets.reshape({table.size(0), 1}),
+               hits = flat == arange(table.size(1), {.device = flat.device()});
+  const Tensor by_row = grad.expand(targets.shape()).reshape(flat.shape());
+  return (masked_fill(by_row, flat == ignored, 0) * (softmax(widened(table), 1) - hits)).to(table.dtype());
 }
 
 Tensor fused(const Op& op, const Tensor& logits, const Tensor& classes, const CrossEntropyOptions& options) {
@@ -97,35 +94,32 @@ Tensor fused(const Op& op, const Tensor& logits, const Tensor& classes, const Cr
   if (!counting) table = table.contiguous();
   const Tensor targets = as_contiguous(classes);
 
-  const Tensor stats = empty({rows, 2}, table);
-  Tensor losses = empty(classes.shape(), table);
+  const DType dtype = wide(table.dtype());
+  const Tensor stats = empty({rows, 2}, dtype, table.device()), losses = empty(classes.shape(), dtype, table.device());
   counting ? fill(losses, 0) : op->cross_entropy(losses, stats, table, targets, ignored);
-  losses = differentiable(op.record(
-      losses, {table},
-      [stats = saved_for(table, stats), x = saved_for(table, table), targets = saved_for(table, targets), ignored](
-          const Tensor& grad, const Node& node) {
-        const Tensor values = node.input(0, *x);
-        if (creating_graph()) {
-          const Tensor flat = (*targets).reshape({values.size(0), 1}),
-                       hits = flat == arange(values.size(1), {.device = flat.device()});
-          return Gradients{masked_fill(grad.reshape(flat.shape()), flat == ignored, 0) * (softmax(values, 1) - hits)};
-        }
-        const Tensor result = empty(values.shape(), values);
-        kernels(grad.device()).cross_entropy_grad(result, as_contiguous(grad), *stats, values, *targets, ignored);
-        return Gradients{result};
-      }));
-  if (options.reduction == Reduction::none) return losses;
-  const bool is_mean = options.reduction == Reduction::mean;
-  const Tensor count = is_mean ? sum(targets != ignored) : Tensor();
-  Tensor loss = total_over(losses, count);
-  mark_term(loss, logits, {is_mean ? Count::Kind::items : Count::Kind::library_sum, 1, count});
+  const bool reduces = options.reduction != Reduction::none, is_mean = options.reduction == Reduction::mean;
+  Tensor loss = reduces ? empty({}, losses) : losses;
+  const Tensor count = is_mean ? empty({}, DType::int64, table.device()) : Tensor();
+  if (reduces) op->total_loss(loss, count, losses, targets, ignored);
+  // With no items a mean's gradient is NaN, which only the ignored rows would get.
+  const auto gradient = [stats = saved_for(table, stats), x = saved_for(table, table),
+                         targets = saved_for(table, targets), count = saved_for(table, count),
+                         ignored](const Tensor& grad, const Node& node) {
+    const Tensor values = node.input(0, *x);
+    if (creating_graph())
+      return Gradients{logit_gradient((*count).defined() ? grad / *count : grad, values, *targets, ignored)};
+    const Tensor result = empty(values.shape(), values);
+    kernels(grad.device()).cross_entropy_grad(result, as_contiguous(grad), *count, *stats, values, *targets, ignored);
+    return Gradients{result};
+  };
+  differentiable(op.record(loss, {table}, gradient));
+  if (reduces) mark_term(loss, logits, {is_mean ? Count::Kind::items : Count::Kind::library_sum, 1, count});
   return loss;
 }
 
 }  // namespace
 
 Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, CrossEntropyOptions options) const {
-  if (is_bfloat16(logits)) return (*this)(widened(logits), widened(classes), options);
   const Op op("cross_entropy", logits, classes);
   const Tensor weights = class_weights(op, logits, options);
   const int dim = class_dim(logits);
@@ -136,13 +130,14 @@ Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, Cro
                "binary_cross_entropy_with_logits. Probabilities over classes must be [N, C, ...].",
                logits.shape());
     op.require(options.ignore_index < 0, "ignore_index is for class indices, but the target holds probabilities.");
-    const Tensor target = share == 0 ? classes : classes * (1 - share) + share / static_cast<double>(logits.size(dim));
-    return reduced(-over_classes(log_softmax(logits, dim) * target, weights), options.reduction);
+    Tensor target = widened(classes);
+    if (share != 0) target = target * (1 - share) + share / static_cast<double>(logits.size(dim));
+    return reduced(-over_classes(log_softmax(widened(logits), dim) * target, weights), options.reduction);
   }
   require_classes(op, logits, classes, options.ignore_index,
                   "cross_entropy: class {} is out of range for {} classes, which count from 0.");
   if (!weights.defined() && share == 0) return fused(op, logits, classes, options);
-  return of_log_probabilities(log_softmax(logits, dim), classes, weights, options);
+  return of_log_probabilities(log_softmax(widened(logits), dim), classes, weights, options);
 }
 
 template <class>

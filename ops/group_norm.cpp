@@ -1,6 +1,7 @@
 #include "ops/group_norm.h"
 
 #include "ops/math.h"
+#include "ops/norm_layers.h"
 #include "ops/op.h"
 #include "ops/reduce.h"
 
@@ -10,12 +11,6 @@ using namespace detail;
 
 namespace {
 
-void require_per_feature(const Op& op, const Tensor& x, int dim, const Tensor& vector) {
-  if (!vector.defined()) return;
-  op.require(vector.shape() == Shape{x.size(dim)}, "input {} has {} features in dimension {}, but the layer has {}.",
-             x.shape(), x.size(dim), dim, vector.shape());
-}
-
 // `x` and `grad` are [N, C, S].
 struct GroupNormGradient {
   Saved x, weight, stats;
@@ -23,13 +18,17 @@ struct GroupNormGradient {
   double eps;
 
   Gradients operator()(const Tensor& grad, const Node& node) const {
-    if (grad.numel() == 0) return {grad, sum(grad, {0, 2}), sum(grad, {0, 2})};
-    if (creating_graph()) return from_ops(grad, node.input(0, *x), node.input(1, *weight));
+    if (grad.numel() == 0) return {grad, wide_sum(grad, {0, 2}), wide_sum(grad, {0, 2})};
+    if (creating_graph()) {
+      Gradients grads = from_ops(widened(grad), widened(node.input(0, *x)), node.input(1, *weight));
+      grads[0] = grads[0].to(grad.dtype());
+      return grads;
+    }
     const Tensor input = *x, sums = empty({2, input.size(0), input.size(1)}, DType::float64, grad.device());
     const Tensor out = node.needs(0) ? empty(input.shape(), strides(input), input.dtype(), input.device()) : Tensor();
     kernels(grad.device())
         .group_norm_grad(out, sums, with_strides(grad, strides(input)), *stats, input, *weight, groups);
-    const Tensor totals = sum(sums, 1).to(grad.dtype());
+    const Tensor totals = sum(sums, 1).to(wide(grad.dtype()));
     return {out, totals[1], totals[0]};
   }
 
@@ -48,22 +47,22 @@ struct GroupNormGradient {
 
 template <class>
 Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight, const Tensor& bias, double eps) {
-  if (is_bfloat16(x) || is_bfloat16(weight) || is_bfloat16(bias))
-    return group_norm(widened(x), groups, widened(weight), widened(bias), eps).to(x.dtype());
+  if (is_bfloat16(weight) || is_bfloat16(bias)) return group_norm(x, groups, widened(weight), widened(bias), eps);
   const Op op("group_norm", x, weight, bias);
-  op.require_floating({x, weight, bias});
+  op.require_floating({x});
   op.require(x.dim() >= 2, "the input has shape {}, but must be [batch, channels, ...].", x.shape());
   op.require(groups > 0 && x.size(1) % groups == 0, "the {} channels of the input {} cannot be cut into {} groups.",
              x.size(1), x.shape(), groups);
+  require_per_feature(op, x, 1, {weight, bias});
   const auto per_channel = [&](const Tensor& vector, double otherwise) {
-    require_per_feature(op, x, 1, vector);
-    return vector.defined() ? as_contiguous(vector) : filled({x.size(1)}, otherwise, x.dtype(), x.device());
+    return vector.defined() ? as_contiguous(vector) : filled({x.size(1)}, otherwise, wide(x.dtype()), x.device());
   };
   const Tensor scale = per_channel(weight, 1), shift = per_channel(bias, 0);
   const Tensor planes = x.dim() == 2 ? x.unsqueeze(2) : x.flatten(2);
   const Shape steps = strides(x)[1] == 1 ? channels_last(planes.shape()) : row_major(planes.shape());
   const Tensor input = view(with_strides(planes, steps), planes.shape(), steps);
-  const Tensor out = empty(planes.shape(), steps, x.dtype(), x.device()), stats = empty({2, x.size(0), x.size(1)}, x);
+  const Tensor out = empty(planes.shape(), steps, x.dtype(), x.device());
+  const Tensor stats = empty({2, x.size(0), x.size(1)}, scale);
   if (out.numel() != 0) op->group_norm(out, stats, input, scale, shift, groups, eps);
   const GroupNormGradient gradient{Saved(input), Saved(scale), Saved(stats), groups, eps};
   return differentiable(op.record(out, {planes, weight, bias}, gradient)).reshape(x.shape());
@@ -76,7 +75,7 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
   const Op op("rms_norm", x, weight);
   op.require_floating({x, weight});
   op.require(x.dim() > 0, "the input has shape {}, but must be [..., features].", x.shape());
-  require_per_feature(op, x, -1, weight);
+  require_per_feature(op, x, -1, {weight});
   const Tensor normalized = x * rsqrt(mean(pow(x, 2), -1, true) + eps);
   return weight.defined() ? normalized * weight : normalized;
 }

@@ -41,6 +41,12 @@ struct TensorList {
   std::vector<Entry> entries{};
 };
 
+// What BatchNorm keeps from batch to batch. The pair may be undefined, and so may the int64 count of batches.
+struct Running {
+  Tensor mean{}, variance{}, batches{};
+  double momentum = 0;
+};
+
 struct SgdStep {
   double lr, momentum, weight_decay;
   bool nesterov;
@@ -69,28 +75,32 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
   KERNEL(compare(const functor::Comparison& op, In out, In a, In b))                                                   \
   KERNEL(where(In out, In mask, In yes, In no))                                                                        \
   /* Only extremes take bytes. A floating sum is divided by `divisor`, as are a variance's squared deviations. */      \
+  /* Only sums take bfloat16, and give that or float32. */                                                             \
   KERNEL(reduce(Reducer reducer, In out, In x, Extent extent, double divisor))                                         \
   KERNEL(arg_extreme(Reducer reducer, In out, In x, Extent extent))                                                    \
   /* out[j] = a[j] out[j - 1] + b[j], or from the end. No `a` is ones; with no `b` it is a running product. */         \
   KERNEL(recurrence(In out, In a, In b, Extent extent, bool reverse))                                                  \
   /* x is [rows, n] and not empty; `out` is [rows, k], and gets the places of each row's first k in order. */          \
   KERNEL(sort(In out, In x, bool descending))                                                                          \
-  /* Over the last dimension. cross_entropy's `stats` is [rows, 2]: the maximum, and the sum of exponentials. */       \
-  KERNEL(softmax(In out, In x, bool log))                                                                              \
+  /* From here to batch_norm_grad, x or the logits may be bfloat16, as are then the results of their shape. All */     \
+  /* else is float32 for those. Softmax is over the last dimension; its y and y's gradient may be float32 too. */      \
+  KERNEL(softmax(In y, In x, bool log))                                                                                \
   KERNEL(softmax_grad(In out, In grad, In y, bool log))                                                                \
+  /* `stats` is [rows, 2]: the maximum, and the sum of exponentials. The total is a mean if the int64 `count` of */    \
+  /* classes that are not ignored is asked for. `grad` has one value or one for each row, and is over any count. */    \
   KERNEL(cross_entropy(In losses, In stats, In logits, In classes, std::int64_t ignored))                              \
-  KERNEL(cross_entropy_grad(In out, In grad, In stats, In logits, In classes, std::int64_t ignored))                   \
+  KERNEL(total_loss(In total, In count, In losses, In classes, std::int64_t ignored))                                  \
+  KERNEL(cross_entropy_grad(In out, In grad, In count, In stats, In logits, In classes, std::int64_t ignored))         \
   /* x is [rows, C]; `stats` is [rows, 2]: the mean, and one over the deviation. */                                    \
   KERNEL(layer_norm(In out, In stats, In x, In weight, In bias, double eps))                                           \
   KERNEL(layer_norm_grad(In out, In grad, In stats, In x, In weight))                                                  \
-  KERNEL(layer_norm_weight_grad(In out, In grad, In stats, In x))                                                      \
+  KERNEL(layer_norm_parameter_grads(In weight_grad, In bias_grad, In grad, In stats, In x))                            \
   /* x is [rows, C]. `moments` has one float64 row per peer: C means, C sums of squared deviations, the count. */      \
-  /* `stats` is C means, C of one over the deviation, the count. The running pair may be undefined. */                 \
+  /* With none, the running pair is used. `stats` is C means, C of one over the deviation, the count. */               \
   /* `sums` is float64: C sums of grad, C of grad * normalized x, a zero; undefined where the stats are constants. */  \
   KERNEL(moments(In moments, In x))                                                                                    \
-  KERNEL(join_moments(In stats, In running_mean, In running_var, In moments, double momentum, double eps))             \
-  KERNEL(batch_norm(In out, In stats, In x, In weight, In bias))                                                       \
-  KERNEL(batch_norm_sums(In sums, In grad, In stats, In x))                                                            \
+  KERNEL(batch_norm(In out, In stats, In x, In weight, In bias, In moments, const Running& running, double eps))       \
+  KERNEL(batch_norm_sums(In sums, In weight_grad, In bias_grad, In grad, In stats, In x))                              \
   KERNEL(batch_norm_grad(In out, In grad, In stats, In x, In weight, In sums))                                         \
   /* `extent` is the table's; `indices` is 1-D, or if `each` has the picked tensor's shape. Bad indices are skipped. */\
   /* Also bfloat16. */                                                                                                 \

@@ -33,6 +33,7 @@ struct Tap {
   /* x is [N, C, S] and not empty; it and those like it are row-major, or all have the channels innermost. */          \
   /* `stats` is [2, N, C]: the mean of each channel's group, and one over its deviation. `sums` is float64 of that */  \
   /* shape: each channel's sum of grad, and of grad * normalized x. group_norm_grad may be given no `out`. */          \
+  /* x and those like it may be bfloat16, and the rest is then float32. */                                             \
   KERNEL(group_norm(In out, In stats, In x, In weight, In bias, std::int64_t groups, double eps))                      \
   KERNEL(group_norm_grad(In out, In sums, In grad, In stats, In x, In weight, std::int64_t groups))
 // clang-format on

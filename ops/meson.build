@@ -1,7 +1,7 @@
 # Compiled here for the CPU, and again for the CUDA plug-in.
 portable_sources = files(
   'portable/attention.cpp', 'portable/elementwise.cpp', 'portable/group_norm.cpp', 'portable/index.cpp',
-  'portable/normalize.cpp', 'portable/pool.cpp', 'portable/products.cpp', 'portable/random.cpp',
+  'portable/moments.cpp', 'portable/normalize.cpp', 'portable/pool.cpp', 'portable/products.cpp', 'portable/random.cpp',
   'portable/recurrence.cpp', 'portable/reduce.cpp', 'portable/resize.cpp', 'portable/scan.cpp',
   'portable/softmax.cpp', 'portable/sort.cpp', 'portable/update.cpp',
 )

@@ -1,12 +1,11 @@
 #include "ops/normalize.h"
 
 #include <array>
-#include <tuple>
 
 #include "engine/autograd/checkpoint.h"
 #include "engine/autograd/formula.h"
-#include "ops/index.h"
 #include "ops/math.h"
+#include "ops/norm_layers.h"
 #include "ops/op.h"
 #include "ops/peers.h"
 #include "ops/random.h"
@@ -18,12 +17,13 @@ using namespace detail;
 
 namespace {
 
-// One value per feature for a kernel: the given vector, or a constant where there is none.
-Tensor per_feature(const Op& op, const Tensor& x, int dim, const Tensor& vector, double otherwise) {
-  if (!vector.defined()) return filled({x.size(dim)}, otherwise, x.dtype(), x.device());
-  op.require(vector.shape() == Shape{x.size(dim)}, "input {} has {} features in dimension {}, but the layer has {}.",
-             x.shape(), x.size(dim), dim, vector.shape());
-  return as_contiguous(vector);
+// An uninitialized tensor of the dtype in which x's statistics are kept.
+Tensor wide_empty(const Shape& shape, const Tensor& x) { return empty(shape, wide(x.dtype()), x.device()); }
+
+// One value per column of the table for a kernel: the given vector, or a constant where there is none.
+Tensor per_feature(const Tensor& table, const Tensor& vector, double otherwise) {
+  if (vector.defined()) return as_contiguous(vector);
+  return filled({table.size(1)}, otherwise, wide(table.dtype()), table.device());
 }
 
 // As [rows, features], with the features of dimension `dim` (1 or the last) adjacent in memory. Outside the graph.
@@ -37,20 +37,15 @@ Tensor from_table(const Tensor& table, const Shape& shape, int dim) {
   return view(table, shape, dim == 1 ? channels_last(shape) : row_major(shape));
 }
 
-// The statistics of all peers' rows, joined from their moments; the running ones are updated on the way.
-Tensor join(const Op& op, const Tensor& moments, const Tensor& like, const Tensor& running_mean,
-            const Tensor& running_var, const BatchNormOptions& options) {
-  Tensor stats = empty({moments.size(1)}, like);
-  const bool update = running_mean.defined() && !task_context().replaying;
-  const Tensor means = update ? as_contiguous(running_mean) : Tensor();
-  const Tensor variances = update ? as_contiguous(running_var) : Tensor();
-  op->join_moments(stats, means, variances, as_contiguous(moments), options.momentum, options.eps);
-  if (!update) return stats;
-  for (const auto& [running, updated] : {std::tie(running_mean, means), std::tie(running_var, variances)}) {
-    if (!is_contiguous(running)) copy_into(running, updated);
-    mark_changed(running);
-  }
-  return stats;
+// A running statistic as the kernel takes it: itself if it can be, and otherwise a copy.
+Tensor for_kernel(const Tensor& running) {
+  return running.defined() ? as_contiguous(is_bfloat16(running) ? widened(running.detach()) : running) : running;
+}
+
+void write_back(const Tensor& running, const Tensor& updated) {
+  if (!updated.defined()) return;
+  if (data(running) != data(updated)) copy_into(running, updated);
+  mark_changed(running);
 }
 
 // The peers with whom this task shares the batch, if any.
@@ -73,9 +68,9 @@ class BatchNormSteps {
   BatchNormSteps(const Op& op, const Tensor& x, const Tensor& weight, const Tensor& bias)
       : op_(op),
         table_(as_table(x, 1)),
-        scale_(per_feature(op, x, 1, weight, 1)),
-        weight_(weight),
-        bias_(bias),
+        weight_(widened(weight)),
+        bias_(widened(bias)),
+        scale_(per_feature(table_, weight_, 1)),
         early_{x.detach(), empty({1, 2 * x.size(1) + 1}, DType::float64, x.device())} {
     record_early_node(x);
   }
@@ -86,21 +81,22 @@ class BatchNormSteps {
     return early_[1];
   }
 
-  // `stats` are the means and inverse deviations, and `moments` all peers' that they come from, if any.
-  Tensor normalize(const Tensor& stats, const Tensor& moments, NodeKind kind) const {
+  // By all peers' `moments`, which update what there is of `running`; or, if there are none, by `running`.
+  Tensor normalize(const Tensor& moments, const Running& running, double eps, NodeKind kind) const {
     const Tensor& x = early_[0];
+    const Tensor out = empty(table_.shape(), table_), stats = wide_empty({2 * x.size(1) + 1}, x);
+    op_->batch_norm(out, stats, table_, scale_, per_feature(table_, bias_, 0),
+                    moments.defined() ? as_contiguous(moments) : moments, running, eps);
     const bool needed = should_record(std::initializer_list<Tensor>{x, weight_, bias_});
     *stats_ = Saved(stats, needed);
-    const Tensor out = empty(table_.shape(), table_);
-    op_->batch_norm(out, stats, table_, scale_, per_feature(op_, x, 1, bias_, 0));
     const auto gradient = [stats = stats_, table = Saved(table_, needed), channels = x.size(1),
                            peer_count = moments.defined() ? moments.size(0) : 0](const Tensor& grad, const Node& node) {
       const Tensor packed = with_strides(grad, channels_last(grad.shape()));
       if (!node.needs(1) && !node.needs(2) && !node.needs(3)) return Gradients{packed, {}, {}, {}};
       const Tensor sums = empty({2 * channels + 1}, DType::float64, grad.device());
-      kernels(grad.device()).batch_norm_sums(sums, as_table(packed, 1), **stats, *table);
-      const auto part = [&](std::int64_t i) { return sums.narrow(0, i * channels, channels).to(grad.dtype()); };
-      return Gradients{packed, sums.expand({peer_count, sums.numel()}), part(1), part(0)};
+      const Tensor weight_grad = wide_empty({channels}, grad), bias_grad = wide_empty({channels}, grad);
+      kernels(grad.device()).batch_norm_sums(sums, weight_grad, bias_grad, as_table(packed, 1), **stats, *table);
+      return Gradients{packed, sums.expand({peer_count, sums.numel()}), weight_grad, bias_grad};
     };
     return record(op_.name(), from_table(out, x.shape(), 1), {x, moments, weight_, bias_}, gradient, kind);
   }
@@ -113,7 +109,8 @@ class BatchNormSteps {
                   const Slot& slot = node.outputs[0];
                   if (!grads[0].defined())
                     grads[0] = filled(slot.shape, 0, slot.dtype, slot.device);  // only peers used theirs
-                  const Tensor grad = as_table(grads[0], 1), result = empty(grad.shape(), grad);
+                  const bool reuse = is_sole_owner(grads[0]);
+                  const Tensor grad = as_table(grads[0], 1), result = reuse ? grad : empty(grad.shape(), grad);
                   const Tensor sums = grads[1].defined() ? as_contiguous(grads[1]) : Tensor();
                   kernels(grad.device()).batch_norm_grad(result, grad, **stats, *table, *scale, sums);
                   return Gradients{from_table(result, grads[0].shape(), 1)};
@@ -121,13 +118,18 @@ class BatchNormSteps {
   }
 
   const Op& op_;
-  Tensor table_, scale_, weight_, bias_;
+  Tensor table_, weight_, bias_, scale_;
   std::vector<Tensor> early_;                                 // the earlier node's outputs: x again, and its moments
   std::shared_ptr<Saved> stats_ = std::make_shared<Saved>();  // both nodes need them, once the peers have answered
 };
 
 // The gradients of the input, the weight and the bias, as recorded ops.
 Gradients layer_norm_gradients(const Tensor& grad, const Tensor& x, const Tensor& weight, double eps) {
+  if (is_bfloat16(x)) {
+    Gradients grads = layer_norm_gradients(widened(grad), widened(x), weight, eps);
+    grads[0] = grads[0].to(x.dtype());
+    return grads;
+  }
   const Tensor centered = x - mean(x, -1, true), inverse = rsqrt(mean(centered * centered, -1, true) + eps);
   const Tensor normalized = centered * inverse, scaled = grad * weight;
   const auto over_rows = [](const Tensor& terms) {
@@ -153,30 +155,29 @@ Tensor dropped(const char* name, const Tensor& x, double p, bool training, bool 
 
 }  // namespace
 
-Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
-                  const Tensor& bias, BatchNormOptions options) {
-  if (std::ranges::any_of(std::array{x, running_mean, running_var, weight, bias}, is_bfloat16)) {
-    const Tensor means = widened(running_mean), variances = widened(running_var);
-    const Tensor out = batch_norm(widened(x), means, variances, widened(weight), widened(bias), options);
-    for (const auto& [running, updated] : {std::tie(running_mean, means), std::tie(running_var, variances)}) {
-      if (!is_bfloat16(running) || !options.training) continue;
-      copy_into(running, updated);
-      mark_changed(running);
-    }
-    return out.to(x.dtype());
+void detail::require_per_feature(const Op& op, const Tensor& x, int dim, std::initializer_list<Tensor> vectors) {
+  for (const Tensor& vector : vectors) {
+    if (!vector.defined()) continue;
+    op.require(wide(vector.dtype()) == wide(x.dtype()),
+               "one tensor is {} and another, {}, is {}. Convert one with to(DType).", x.dtype(), vector.shape(),
+               vector.dtype());
+    op.require(vector.shape() == Shape{x.size(dim)}, "input {} has {} features in dimension {}, but the layer has {}.",
+               x.shape(), x.size(dim), dim, vector.shape());
   }
+}
+
+Tensor detail::counted_batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
+                                  const Tensor& weight, const Tensor& bias, Tensor batches, BatchNormOptions options) {
   const Op op("batch_norm", x, running_mean, running_var, weight, bias);
-  op.require_floating({x, running_mean, running_var, weight, bias});
+  op.require_floating({x});
   op.require(x.dim() >= 2 && x.size(1) > 0, "the input has shape {}, but must be [batch, channels, ...].", x.shape());
   op.require(running_mean.defined() == running_var.defined() && (running_mean.defined() || options.training),
              "it needs both running_mean and running_var, or in training neither.");
-  for (const Tensor& running : {running_mean, running_var}) {
-    if (running.defined()) per_feature(op, x, 1, running, 0);
-  }
+  require_per_feature(op, x, 1, {running_mean, running_var, weight, bias});
   const BatchNormSteps steps(op, x, weight, bias);
   if (!options.training) {
-    const Tensor stats = cat({running_mean.detach(), 1 / sqrt(running_var.detach() + options.eps)});
-    return steps.normalize(stats, {}, NodeKind::op);
+    note_op(op.name(), NodeKind::op, {}, std::array{running_mean, running_var});  // a checkpoint needs them unchanged
+    return steps.normalize({}, {for_kernel(running_mean), for_kernel(running_var)}, options.eps, NodeKind::op);
   }
 
   Peers* peers = find_peers(op);
@@ -185,23 +186,40 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
              x.shape());
   const Tensor own = steps.own_moments(), &layer = running_mean.defined() ? running_mean : weight;
   const Tensor moments = peers ? Checkpoint::once([&] { return peers->all_gather(own, layer); }) : own;
+  Running running;
+  if (!task_context().replaying) {
+    running = {for_kernel(running_mean), for_kernel(running_var), {}, options.momentum};
+    if (batches.defined() && batches.dtype() == DType::int64 && batches.numel() == 1 &&
+        batches.device() == x.device()) {
+      running.batches = batches;
+    } else if (batches.defined()) {
+      batches += 1;
+    }
+  }
   const bool sees_batch = peers || impl(x).batch.place == BatchMark::whole;
-  Tensor out = steps.normalize(join(op, moments, x, running_mean, running_var, options), moments,
-                               sees_batch ? NodeKind::op : NodeKind::own_statistics);
+  Tensor out = steps.normalize(moments, running, options.eps, sees_batch ? NodeKind::op : NodeKind::own_statistics);
+  write_back(running_mean, running.mean);
+  write_back(running_var, running.variance);
+  write_back(batches, running.batches);
   if (!sees_batch && !out.requires_grad()) mark_reduced(out, x);  // with no node, no backward pass would notice
   return out;
 }
 
+Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
+                  const Tensor& bias, BatchNormOptions options) {
+  return counted_batch_norm(x, running_mean, running_var, weight, bias, {}, options);
+}
+
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
-  if (is_bfloat16(x) || is_bfloat16(weight) || is_bfloat16(bias))
-    return layer_norm(widened(x), widened(weight), widened(bias), eps).to(x.dtype());
+  if (is_bfloat16(weight) || is_bfloat16(bias)) return layer_norm(x, widened(weight), widened(bias), eps);
   const Op op("layer_norm", x, weight, bias);
-  op.require_floating({x, weight, bias});
+  op.require_floating({x});
   op.require(x.dim() > 0 && x.size(-1) > 0, "the input has shape {}, but must be [..., features].", x.shape());
-  const Tensor table = as_table(x, -1), scale = per_feature(op, x, -1, weight, 1);
+  require_per_feature(op, x, -1, {weight, bias});
+  const Tensor table = as_table(x, -1), scale = per_feature(table, weight, 1);
   Tensor out = empty(x.shape(), x);
-  const Tensor stats = empty({table.size(0), 2}, x);
-  op->layer_norm(out, stats, table, scale, per_feature(op, x, -1, bias, 0), eps);
+  const Tensor stats = wide_empty({table.size(0), 2}, x);
+  op->layer_norm(out, stats, table, scale, per_feature(table, bias, 0), eps);
   differentiable(op.record(
       out, {x, weight, bias},
       [table = Saved(table), stats = Saved(stats), scale = Saved(scale), eps](const Tensor& grad, const Node& node) {
@@ -209,11 +227,17 @@ Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, dou
           return layer_norm_gradients(grad, node.input(0, from_table(*table, grad.shape(), -1)), node.input(1, *scale),
                                       eps);
         const Kernels& k = kernels(grad.device());
+        const bool reuse = is_sole_owner(grad) && is_contiguous(grad);
         const Tensor g = as_table(grad, -1);
-        Gradients grads{node.needs(0) ? empty(grad.shape(), grad) : Tensor(),
-                        node.needs(1) ? empty({g.size(1)}, g) : Tensor(), node.needs(2) ? sum(g, 0) : Tensor()};
-        if (node.needs(0)) k.layer_norm_grad(grads[0], g, *stats, *table, *scale);
-        if (node.needs(1)) k.layer_norm_weight_grad(grads[1], g, *stats, *table);
+        Gradients grads(3);
+        if (node.needs(1) || node.needs(2)) {
+          for (const std::size_t i : {1, 2}) grads[i] = wide_empty({g.size(1)}, g);
+          k.layer_norm_parameter_grads(grads[1], grads[2], g, *stats, *table);
+        }
+        if (node.needs(0)) {
+          grads[0] = reuse ? grad : empty(grad.shape(), grad);
+          k.layer_norm_grad(grads[0], g, *stats, *table, *scale);
+        }
         return grads;
       }));
   mark_if_across_rows(out, x, x.dim() - 1, op.name());

@@ -49,8 +49,15 @@ struct Plan {
   std::int64_t count = 1;  // elements per result
 };
 
+// Whether a sum or a softmax of bfloat16 is rounded to that, or left as float32.
+enum class Result { rounded, wide };
+
+Result by_autocast() { return task_context().autocast ? Result::wide : Result::rounded; }
+DType dtype_of(Result result, const Tensor& x) { return result == Result::wide ? wide(x.dtype()) : x.dtype(); }
+
 // Reduces in the order of memory, so that it copies only when the reduced dimensions are not neighbours there.
-Tensor run(const Op& op, Reducer reducer, const Tensor& input, const Plan& plan, bool keepdim, double divisor = 1) {
+Tensor run(const Op& op, Reducer reducer, const Tensor& input, const Plan& plan, bool keepdim, double divisor = 1,
+           Result result = Result::rounded) {
   const Tensor x = reducer == Reducer::sum ? input.to(facts_of(input.dtype()).summed_as) : input;
   const Shape layout = dense_strides(x);
   std::vector<int> order;  // innermost first
@@ -75,19 +82,18 @@ Tensor run(const Op& op, Reducer reducer, const Tensor& input, const Plan& plan,
   for (int dim = 0; dim < x.dim(); ++dim) {
     if (!goes(dim)) dropped_strides.push_back(out_strides[dim]);
   }
-  Tensor out =
-      empty(keepdim ? plan.kept : plan.dropped, keepdim ? out_strides : dropped_strides, x.dtype(), x.device());
+  Tensor out = empty(keepdim ? plan.kept : plan.dropped, keepdim ? out_strides : dropped_strides, dtype_of(result, x),
+                     x.device());
   op->reduce(reducer, out, with_strides(x, in_strides), extent, divisor);
   if (plan.reduced[0]) mark_reduced(out, input);
   return out;
 }
 
-Tensor sum_over(const Op& op, const Tensor& x, const Plan& plan, bool keepdim, double divisor) {
-  Tensor out =
-      differentiable(op.record(run(op, Reducer::sum, x, plan, keepdim, divisor), {x},
-                               [source = x.shape(), kept = plan.kept, divisor](const Tensor& grad) {
-                                 return Gradients{(divisor == 1 ? grad : grad / divisor).reshape(kept).expand(source)};
-                               }));
+Tensor sum_over(const Op& op, const Tensor& x, const Plan& plan, bool keepdim, double divisor, Result result) {
+  const auto gradient = [source = x.shape(), dtype = x.dtype(), kept = plan.kept, divisor](const Tensor& grad) {
+    return Gradients{(divisor == 1 ? grad : widened(grad) / divisor).to(dtype).reshape(kept).expand(source)};
+  };
+  Tensor out = differentiable(op.record(run(op, Reducer::sum, x, plan, keepdim, divisor, result), {x}, gradient));
   plan.keep_batch(out, x);
   return out;
 }
@@ -131,7 +137,6 @@ Tensor any_or_all(const char* name, Reducer reducer, const Tensor& x, const Dims
 
 Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
   if (input.defined() && input.dim() == 0) return softmax_along(name, input.unsqueeze(0), dim, log)[0];
-  if (is_bfloat16(input)) return as_statistic(softmax_along(name, widened(input), dim, log));
   const Op op(name, input);
   op.require_floating({input});
   const bool over_batch = op.dim(dim, input) == impl(input).batch.dim();
@@ -141,48 +146,45 @@ Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
     if (over_batch) mark_nonlinear(out, name);
     return out;
   }
-  Tensor out = empty(input.shape(), input);
+  Tensor out = empty(input.shape(), dtype_of(by_autocast(), input), input.device());
   op->softmax(out, as_contiguous(input), log);
-  differentiable(op.record(out, {input}, [out = saved_for(input, out), log](const Tensor& grad, const Node& node) {
-    if (creating_graph()) {
-      const Tensor y = node.output(*out);
-      return Gradients{log ? grad - exp(y) * sum(grad, -1, true) : y * (grad - sum(grad * y, -1, true))};
-    }
-    const Tensor result = empty(grad.shape(), grad);
-    kernels(grad.device()).softmax_grad(result, as_contiguous(grad), *out, log);
-    return Gradients{result};
-  }));
+  differentiable(op.record(
+      out, {input}, [out = saved_for(input, out), log, dtype = input.dtype()](const Tensor& grad, const Node& node) {
+        if (creating_graph()) {
+          const Tensor y = widened(node.output(*out)), g = widened(grad);
+          return Gradients{(log ? g - exp(y) * sum(g, -1, true) : y * (g - sum(g * y, -1, true))).to(dtype)};
+        }
+        const bool reuse = is_sole_owner(grad) && is_contiguous(grad) && grad.dtype() == dtype;
+        const Tensor result = reuse ? grad : empty(grad.shape(), dtype, grad.device());
+        kernels(grad.device()).softmax_grad(result, as_contiguous(grad), *out, log);
+        return Gradients{result};
+      }));
   if (over_batch) mark_nonlinear(out, name);
   return out;
 }
 
-}  // namespace
-
-Tensor sum(const Tensor& x, const Dims& dims, bool keepdim) {
-  if (is_bfloat16(x)) return as_statistic(sum(widened(x), dims, keepdim));
+Tensor sum_as(Result result, const Tensor& x, const Dims& dims, bool keepdim) {
   const Op op("sum", x);
   const Plan plan(op, x, dims);
-  Tensor out = sum_over(op, x, plan, keepdim, 1);
-  if (!plan.takes_batch(x)) return linear_in(out, x, [=](const Tensor& terms) { return sum(terms, dims, keepdim); });
+  Tensor out = sum_over(op, x, plan, keepdim, 1, result);
+  if (!plan.takes_batch(x))
+    return linear_in(out, x, [=](const Tensor& terms) { return sum_as(result, terms, dims, keepdim); });
   mark_term(out, x, {});
   return out;
 }
 
-Tensor detail::wide_sum(const Tensor& x, const Dims& dims) { return sum(widened(x), dims); }
-
-Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
-  if (is_bfloat16(x)) return as_statistic(mean(widened(x), dims, keepdim));
+Tensor mean_as(Result result, const Tensor& x, const Dims& dims, bool keepdim) {
   const Op op("mean", x);
   op.require_floating({x});
   const Plan plan(op, x, dims);
   const auto count = static_cast<double>(plan.count);
-  Tensor out = sum_over(op, x, plan, keepdim, count);
+  Tensor out = sum_over(op, x, plan, keepdim, count, result);
   if (plan.takes_batch(x)) {
     // Behind the first dimension, an earlier reduction may have taken the batch unseen.
     mark_term(out, x, {impl(x).batch.place == BatchMark::inner ? Count::Kind::doubtful : Count::Kind::items, count});
     return out;
   }
-  linear_in(out, x, [=](const Tensor& terms) { return mean(terms, dims, keepdim); });
+  linear_in(out, x, [=](const Tensor& terms) { return mean_as(result, terms, dims, keepdim); });
   if (const Formula* inner = formula_of(x); inner != nullptr && inner->count && formula_of(out) != nullptr) {
     Count nested = *inner->count;  // a mean of means over the batch has the product of their counts
     nested.number *= count;
@@ -190,6 +192,12 @@ Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
   }
   return out;
 }
+
+}  // namespace
+
+Tensor sum(const Tensor& x, const Dims& dims, bool keepdim) { return sum_as(by_autocast(), x, dims, keepdim); }
+Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) { return mean_as(by_autocast(), x, dims, keepdim); }
+Tensor detail::wide_sum(const Tensor& x, const Dims& dims) { return sum_as(Result::wide, x, dims, false); }
 
 Tensor var(const Tensor& x, const Dims& dims, VarOptions options) {
   if (is_bfloat16(x)) return as_statistic(var(widened(x), dims, options));

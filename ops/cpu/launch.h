@@ -11,6 +11,7 @@
 
 #define SHOAL_DEVICE
 #define SHOAL_BACKEND cpu
+#define SHOAL_COLUMN_LAUNCHERS "ops/cpu/columns.h"
 
 // glibc has vector forms of these, but only says so under -ffast-math.
 #if defined(__x86_64__) && defined(__GLIBC__) && __GLIBC_MINOR__ >= 35 && !defined(__clang__)

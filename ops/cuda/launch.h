@@ -11,6 +11,7 @@
 
 #define SHOAL_DEVICE __device__
 #define SHOAL_BACKEND gpu
+#define SHOAL_COLUMN_LAUNCHERS "ops/cuda/columns.h"
 
 namespace shoal::detail::gpu::launch {
 
@@ -148,9 +149,9 @@ struct Row {
       if (count > head && (rest.is_aligned(head) && ...)) in_packs = (count - head) & -size;
       const int step = lanes * size, reach = packs_in_flight * step;
       std::int64_t at = head + lane * size;
+      SHOAL_ROLLED
       for (std::int64_t left = in_packs - lane * size; left > 0; left -= reach, at += reach) {
-        const int near = left < reach ? static_cast<int>(left) : reach;
-        const int packs = 1 + (near > step) + (near > 2 * step) + (near > 3 * step);
+        const int packs = packs_within(left < reach ? static_cast<int>(left) : reach, step);
         first.fetch(at, step, packs, in_packs <= reach);
         (rest.fetch(at, step, packs, in_packs <= reach), ...);
         visit([&](auto f) {

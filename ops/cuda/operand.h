@@ -12,6 +12,11 @@ namespace shoal::detail::gpu::launch {
 
 constexpr int packs_in_flight = 4;
 
+// How many of them start within `left`, if they are `step` apart. The first always does.
+__device__ inline int packs_within(int left, int step) {
+  return 1 + (left > step) + (left > 2 * step) + (left > 3 * step);
+}
+
 // The elements in a pack. Those of 8 bytes go one by one, which is wide enough and compiles faster.
 template <class T>
 constexpr int pack_size = sizeof(T) < 8 ? 16 / sizeof(T) : 1;

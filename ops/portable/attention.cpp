@@ -1,5 +1,5 @@
 // From attention's scores to its weights, a query at a time.
-#include "ops/portable/portable.h"
+#include "ops/portable/softmax.h"
 
 namespace shoal::detail::SHOAL_BACKEND {
 namespace {
@@ -37,25 +37,19 @@ void weigh(In scores, In mask, T scale, int64_t visible) {
       const T score = x[i] * scale;
       x[i] = sizeof(Mask) > 1 ? score + T(entry) : entry != 0 ? score : never;
     };
-    if (!own) {
-      threads.each(keys, [&](int64_t i) { x[i] *= scale; });
-    } else if (step == 1) {
-      threads.each(keys, [&](int64_t i) { apply(i, own[i]); });
-    } else {
-      threads.each(keys, [&](int64_t i) { apply(i, own[i * step]); });
+    // The softmax can apply the scale itself, if that leaves the largest score the largest.
+    const bool prepares = own || !(scale > 0);
+    if (own && step == 1) {
+      threads.each(count, [&](int64_t i) { apply(i, own[i]); });
+    } else if (own) {
+      threads.each(count, [&](int64_t i) { apply(i, own[i * step]); });
+    } else if (prepares) {
+      threads.each(count, [&](int64_t i) { x[i] *= scale; });
     }
-    // A NaN that this drops still reaches the sum.
-    const T top = threads.reduce(
-        count, never, [&](int64_t i) { return x[i]; }, [](T a, T b) { return a > b ? a : b; });
-    const T shift = top == never ? T(0) : top;
-    threads.each(count, [&](int64_t i) { x[i] = functor::exp_below_one(x[i] - shift); });
-    const T total = T(threads.reduce(
-        count, 0.0, [&](int64_t i) { return double(x[i]); }, Plus{}));
-    const T share = total == 0 ? T(0) : 1 / total;
-    threads.each(keys, [&](int64_t i) {
-      const T weight = x[i] * share;
-      x[i] = std::int32_t(i) < std::int32_t(count) ? weight : T(0);  // only a comparison of 32 bits vectorizes
-    });
+    if (prepares) threads.sync();
+    softmax_row(threads, x, x, count, prepares ? T(1) : scale, T(0));
+    threads.packed(
+        keys - count, [](int64_t /*i*/, T& weight) { weight = 0; }, x + count);
   });
 }
 

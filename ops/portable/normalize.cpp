@@ -1,24 +1,32 @@
-// LayerNorm and BatchNorm. Deviations are taken from the mean in a second pass: a sum of squares loses the digits.
+// LayerNorm and BatchNorm. Elements are T, and parameters, statistics and arithmetic W.
+#include "ops/portable/moments.h"
 #include "ops/portable/reduce.h"
 
 namespace shoal::detail::SHOAL_BACKEND {
 namespace {
 
+Extent table_of(In x) { return {1, x.size(0), x.size(1)}; }
+
 template <class T>
 struct LayerNorm {
-  static void forward(In out, In stats, In input, In weight, In bias, double eps) {
+  using W = Wide<T>;
+  using Pair = Values<W, 2>;
+
+  static void forward(In out, In stats, In input, In weight, In bias, W eps) {
     const int64_t count = input.size(1);
-    const T *from = data<T>(input), *w = data<T>(weight), *b = data<T>(bias);
-    T *to = data<T>(out), *kept = data<T>(stats);
-    launch::rows(out.device(), input.size(0), count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
-      const T* x = from + row * count;
-      const T mean = T(threads.reduce(
-                           count, 0.0, [&](int64_t i) { return double(x[i]); }, Plus{}) /
-                       double(count));
-      const double squares = threads.reduce(
-          count, 0.0, [&](int64_t i) { return double((x[i] - mean) * (x[i] - mean)); }, Plus{});
-      const T scale = T(1 / std::sqrt(squares / double(count) + eps));
-      threads.each(count, [&](int64_t i) { to[row * count + i] = (x[i] - mean) * scale * w[i] + b[i]; });
+    const W share = 1 / W(count), *ws = data<W>(weight), *bs = data<W>(bias);
+    const T* from = data<T>(input);
+    T* to = data<T>(out);
+    W* kept = data<W>(stats);
+    launch::rows<T>(out.device(), input.size(0), count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
+      auto xs = threads.keep(from + row * count);
+      const W first = from[row * count];  // far from zero, a plain sum would lose the mean's last digits
+      const auto distance = [&](int64_t /*i*/, W x) { return x - first; };
+      const W mean = first + W(threads.sum<W>(count, distance, xs)) * share;
+      const auto square = [&](int64_t /*i*/, W x) { return (x - mean) * (x - mean); };
+      const W scale = 1 / std::sqrt(W(threads.sum<W>(count, square, xs)) * share + eps);
+      const auto normalize = [&](int64_t /*i*/, W x, W w, W b, T& y) { y = T((x - mean) * scale * w + b); };
+      threads.packed(count, normalize, xs, ws, bs, to + row * count);
       threads.once([&] {
         kept[2 * row] = mean;
         kept[2 * row + 1] = scale;
@@ -28,145 +36,142 @@ struct LayerNorm {
 
   static void input_grad(In out, In grad, In stats, In input, In weight) {
     const int64_t count = input.size(1);
-    const T *from = data<T>(input), *grads = data<T>(grad), *w = data<T>(weight), *kept = data<T>(stats);
+    const W share = 1 / W(count), *ws = data<W>(weight), *kept = data<W>(stats);
+    const T *from = data<T>(input), *grads = data<T>(grad);
     T* to = data<T>(out);
-    launch::rows(out.device(), input.size(0), count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
-      const T *x = from + row * count, *g = grads + row * count;
-      const T mean = kept[2 * row], scale = kept[2 * row + 1];
-      const T shift = T(threads.reduce(
-                            count, 0.0, [&](int64_t i) { return double(g[i] * w[i]); }, Plus{}) /
-                        double(count));
-      const double dot = threads.reduce(
-          count, 0.0, [&](int64_t i) { return double(g[i] * w[i] * (x[i] - mean)); }, Plus{});
-      const T slope = T(dot / double(count)) * scale * scale;
-      threads.each(count,
-                   [&](int64_t i) { to[row * count + i] = scale * (g[i] * w[i] - shift - (x[i] - mean) * slope); });
+    launch::rows<T>(out.device(), input.size(0), count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
+      auto xs = threads.keep(from + row * count), gs = threads.keep(grads + row * count);
+      const W mean = kept[2 * row], scale = kept[2 * row + 1];
+      const auto terms = [&](int64_t /*i*/, W x, W g, W w) { return values(g * w, g * w * (x - mean)); };
+      const auto sums = threads.sum<Pair>(count, terms, xs, gs, ws);
+      const W shift = W(sums[0]) * share, slope = W(sums[1]) * share * scale * scale;
+      const auto gradient = [&](int64_t /*i*/, W x, W g, W w, T& dx) {
+        dx = T(scale * (g * w - shift - (x - mean) * slope));
+      };
+      threads.packed(count, gradient, xs, gs, ws, to + row * count);
     });
   }
 
-  static void weight_grad(In out, In grad, In stats, In input) {
-    const int64_t count = input.size(1);
-    const T *x = data<T>(input), *g = data<T>(grad), *kept = data<T>(stats);
-    sum_columns(out.device(), data<T>(out), input.size(0), count, 1, [=] SHOAL_DEVICE(int64_t row, int64_t i) {
-      return g[row * count + i] * (x[row * count + i] - kept[2 * row]) * kept[2 * row + 1];
-    });
+  static void parameter_grads(In weight_grad, In bias_grad, In grad, In stats, In input) {
+    const W* kept = data<W>(stats);
+    W *dw = data<W>(weight_grad), *db = data<W>(bias_grad);
+    const auto terms = [=] SHOAL_DEVICE(W /*constant*/, int64_t row, W g, W x) {
+      return values(g * (x - kept[2 * row]) * kept[2 * row + 1], g);
+    };
+    const auto finish = [=] SHOAL_DEVICE(int64_t /*table*/, int64_t column, Sums<Pair> sums) {
+      dw[column] = W(sums[0]);
+      db[column] = W(sums[1]);
+    };
+    sum_columns<Pair, T>(
+        input.device(), table_of(input), [] SHOAL_DEVICE(RowRange, int64_t) { return W(0); }, terms, AsTheyAre{},
+        finish, data<const T>(grad), data<const T>(input));
   }
+};
+
+// One channel's, over the rows of all peers.
+struct Moments {
+  SHOAL_ANYWHERE Moments(const double* parts, int64_t peers, int64_t channels, int64_t c) {
+    const int64_t width = 2 * channels + 1;
+    SHOAL_ROLLED
+    for (const double* part = parts; part != parts + peers * width; part += width) {
+      const double added = part[2 * channels];
+      if (added == 0) continue;
+      share = 1 / (count + added);
+      const double gap = part[c] - mean, weight = added * share;
+      if (count > 0) squares += gap * gap * count * weight;
+      squares += part[channels + c];
+      mean = count > 0 ? mean + gap * weight : part[c];
+      count += added;
+    }
+  }
+
+  double count = 0, mean = 0, squares = 0;
+  double share = 0;  // one over the count
 };
 
 template <class T>
 struct BatchNorm {
-  static void moments(In out, In input) {
-    const int64_t rows = input.size(0), channels = input.size(1);
-    const T* x = data<T>(input);
-    auto* mean = data<double>(out);
-    sum_columns(out.device(), mean, rows, channels, rows == 0 ? 1 : double(rows),
-                [=] SHOAL_DEVICE(int64_t row, int64_t c) { return x[row * channels + c]; });
-    sum_columns(out.device(), mean + channels, rows, channels, 1, [=] SHOAL_DEVICE(int64_t row, int64_t c) {
-      const double deviation = x[row * channels + c] - mean[c];
-      return deviation * deviation;
-    });
-    launch::each(out.device(), 1, 1, [=] SHOAL_DEVICE(int64_t) { mean[2 * channels] = double(rows); });
-  }
+  using W = Wide<T>;
 
-  static void join(In out, In running_mean, In running_var, In moments, double momentum, double eps) {
-    const int64_t peers = moments.size(0), width = moments.size(1), channels = width / 2;
-    const auto* parts = data<double>(moments);
-    T *stats = data<T>(out), *means = data<T>(running_mean), *variances = data<T>(running_var);
-    launch::each(out.device(), channels, 8 * peers, [=] SHOAL_DEVICE(int64_t c) {
-      double count = 0, mean = 0, squares = 0;
-      for (const double* part = parts; part != parts + peers * width; part += width) {
-        const double part_count = part[2 * channels];
-        if (part_count == 0) continue;
-        const double gap = part[c] - mean, share = part_count / (count + part_count);
-        squares += part[channels + c] + gap * gap * count * share;
-        mean += gap * share;
-        count += part_count;
+  static void forward(In out, In stats, In input, In weight, In bias, In moments, const Running& running, double eps) {
+    const int64_t channels = input.size(1), peers = moments.defined() ? moments.size(0) : 0;
+    const double *parts = data<double>(moments), momentum = running.momentum;
+    const W *w = data<W>(weight), *b = data<W>(bias);
+    W *kept = data<W>(stats), *means = data<W>(running.mean), *variances = data<W>(running.variance);
+    auto* batches = data<int64_t>(running.batches);
+    const auto prepare = [=] SHOAL_DEVICE(int64_t c, bool once) {
+      const Moments all(parts, peers, channels, c);
+      const W mean = parts ? W(all.mean) : means[c];
+      const double variance = parts ? all.squares * all.share : variances[c];
+      const W scale = parts && all.count == 0 ? W(0) : 1 / std::sqrt(W(variance + eps));
+      if (once) {
+        kept[c] = mean;
+        kept[channels + c] = scale;
+        if (c == 0) kept[2 * channels] = W(all.count);
+        if (c == 0 && batches) ++*batches;
+        if (means && all.count >= 2) {
+          means[c] = W((1 - momentum) * means[c] + momentum * all.mean);
+          variances[c] = W((1 - momentum) * variances[c] + momentum * all.squares / (all.count - 1));
+        }
       }
-      stats[c] = T(mean);
-      stats[channels + c] = count == 0 ? T(0) : T(1 / std::sqrt(squares / count + eps));
-      if (c == 0) stats[2 * channels] = T(count);
-      if (!means || count < 2) return;
-      means[c] = T((1 - momentum) * means[c] + momentum * mean);
-      variances[c] = T((1 - momentum) * variances[c] + momentum * squares / (count - 1));
-    });
-  }
-
-  static void forward(In out, In stats, In input, In weight, In bias) {
-    const int64_t channels = input.size(1);
-    const T *x = data<T>(input), *mean = data<T>(stats), *scale = mean + channels, *w = data<T>(weight),
-            *b = data<T>(bias);
-    T* y = data<T>(out);
-    launch::rows(out.device(), input.size(0), channels, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
-      const int64_t at = row * channels;
-      threads.each(channels, [&](int64_t c) { y[at + c] = (x[at + c] - mean[c]) * scale[c] * w[c] + b[c]; });
-    });
-  }
-
-  static void sums(In out, In grad, In stats, In input) {
-    const int64_t rows = input.size(0), channels = input.size(1);
-    const T *x = data<T>(input), *g = data<T>(grad), *mean = data<T>(stats), *scale = mean + channels;
-    auto* to = data<double>(out);
-    sum_columns(out.device(), to, rows, channels, 1,
-                [=] SHOAL_DEVICE(int64_t row, int64_t c) { return g[row * channels + c]; });
-    sum_columns(out.device(), to + channels, rows, channels, 1, [=] SHOAL_DEVICE(int64_t row, int64_t c) {
-      return g[row * channels + c] * (x[row * channels + c] - mean[c]) * scale[c];
-    });
-    launch::each(out.device(), 1, 1, [=] SHOAL_DEVICE(int64_t) { to[2 * channels] = 0; });
+      return values(mean, scale * w[c], b[c]);
+    };
+    launch::map_columns<Values<W, 3>>(
+        out.device(), table_of(input), prepare,
+        [] SHOAL_DEVICE(Values<W, 3> of, W x) { return (x - of[0]) * of[1] + of[2]; }, data<T>(out),
+        data<const T>(input));
   }
 
   static void input_grad(In out, In grad, In stats, In input, In weight, In sums) {
     const int64_t channels = input.size(1);
-    const T *x = data<T>(input), *g = data<T>(grad), *mean = data<T>(stats), *scale = mean + channels,
-            *w = data<T>(weight);
+    const W *mean = data<W>(stats), *scale = mean + channels, *w = data<W>(weight);
     const auto* totals = data<double>(sums);
-    const Tensor averages = empty({2 * channels}, input);
-    T *average = data<T>(averages), *dx = data<T>(out);
-    launch::each(out.device(), 2 * channels, 1,
-                 [=] SHOAL_DEVICE(int64_t c) { average[c] = totals ? T(totals[c] / mean[2 * channels]) : T(0); });
-    launch::rows(out.device(), input.size(0), channels, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
-      const int64_t at = row * channels;
-      if (!totals) return threads.each(channels, [&](int64_t c) { dx[at + c] = g[at + c] * scale[c] * w[c]; });
-      threads.each(channels, [&](int64_t c) {
-        const T normalized = (x[at + c] - mean[c]) * scale[c];
-        dx[at + c] = (g[at + c] - average[c] - normalized * average[channels + c]) * scale[c] * w[c];
-      });
-    });
+    if (!totals) {
+      return launch::map_columns<Values<W, 1>>(
+          out.device(), table_of(input), [=] SHOAL_DEVICE(int64_t c, bool /*once*/) { return values(scale[c] * w[c]); },
+          [] SHOAL_DEVICE(Values<W, 1> factor, W g) { return g * factor[0]; }, data<T>(out), data<const T>(grad));
+    }
+    const auto prepare = [=] SHOAL_DEVICE(int64_t c, bool /*once*/) {
+      const W share = 1 / mean[2 * channels];
+      return values(W(totals[c]) * share, mean[c], W(totals[channels + c]) * share * scale[c], scale[c] * w[c]);
+    };
+    launch::map_columns<Values<W, 4>>(
+        out.device(), table_of(input), prepare,
+        [] SHOAL_DEVICE(Values<W, 4> of, W g, W x) { return (g - of[0] - (x - of[1]) * of[2]) * of[3]; }, data<T>(out),
+        data<const T>(grad), data<const T>(input));
   }
 };
 
 }  // namespace
 
 void Portable::layer_norm(In out, In stats, In x, In weight, In bias, double eps) const {
-  dispatch_floating(x.dtype(), [&]<class T>(T) { LayerNorm<T>::forward(out, stats, x, weight, bias, eps); });
+  dispatch_any_floating(x.dtype(),
+                        [&]<class T>(T) { LayerNorm<T>::forward(out, stats, x, weight, bias, Wide<T>(eps)); });
 }
 
 void Portable::layer_norm_grad(In out, In grad, In stats, In x, In weight) const {
-  dispatch_floating(x.dtype(), [&]<class T>(T) { LayerNorm<T>::input_grad(out, grad, stats, x, weight); });
+  dispatch_any_floating(x.dtype(), [&]<class T>(T) { LayerNorm<T>::input_grad(out, grad, stats, x, weight); });
 }
 
-void Portable::layer_norm_weight_grad(In out, In grad, In stats, In x) const {
-  dispatch_floating(x.dtype(), [&]<class T>(T) { LayerNorm<T>::weight_grad(out, grad, stats, x); });
+void Portable::layer_norm_parameter_grads(In weight_grad, In bias_grad, In grad, In stats, In x) const {
+  dispatch_any_floating(x.dtype(),
+                        [&]<class T>(T) { LayerNorm<T>::parameter_grads(weight_grad, bias_grad, grad, stats, x); });
 }
 
-void Portable::moments(In moments, In x) const {
-  dispatch_floating(x.dtype(), [&]<class T>(T) { BatchNorm<T>::moments(moments, x); });
+void Portable::moments(In moments, In x) const { column_moments(moments, x, table_of(x)); }
+
+void Portable::batch_norm(In out, In stats, In x, In weight, In bias, In moments, const Running& running,
+                          double eps) const {
+  dispatch_any_floating(x.dtype(),
+                        [&]<class T>(T) { BatchNorm<T>::forward(out, stats, x, weight, bias, moments, running, eps); });
 }
 
-void Portable::join_moments(In stats, In running_mean, In running_var, In moments, double momentum, double eps) const {
-  dispatch_floating(stats.dtype(),
-                    [&]<class T>(T) { BatchNorm<T>::join(stats, running_mean, running_var, moments, momentum, eps); });
-}
-
-void Portable::batch_norm(In out, In stats, In x, In weight, In bias) const {
-  dispatch_floating(x.dtype(), [&]<class T>(T) { BatchNorm<T>::forward(out, stats, x, weight, bias); });
-}
-
-void Portable::batch_norm_sums(In sums, In grad, In stats, In x) const {
-  dispatch_floating(x.dtype(), [&]<class T>(T) { BatchNorm<T>::sums(sums, grad, stats, x); });
+void Portable::batch_norm_sums(In sums, In weight_grad, In bias_grad, In grad, In stats, In x) const {
+  gradient_sums(sums, weight_grad, bias_grad, grad, stats, x, table_of(x));
 }
 
 void Portable::batch_norm_grad(In out, In grad, In stats, In x, In weight, In sums) const {
-  dispatch_floating(x.dtype(), [&]<class T>(T) { BatchNorm<T>::input_grad(out, grad, stats, x, weight, sums); });
+  dispatch_any_floating(x.dtype(), [&]<class T>(T) { BatchNorm<T>::input_grad(out, grad, stats, x, weight, sums); });
 }
 
 }  // namespace shoal::detail::SHOAL_BACKEND

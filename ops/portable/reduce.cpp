@@ -28,6 +28,44 @@ void reduce_values(In out, In x, Extent extent, Total identity, Total divisor) {
       Combine<Functor>{}, [=] SHOAL_DEVICE(int64_t at, Total total) { to[at] = static_cast<T>(total / divisor); });
 }
 
+// For float32 and bfloat16.
+template <class T>
+void sum_floats(In out, In x, Extent extent, double divisor) {
+  using Term = Values<float, 1>;
+  const T* from = data<T>(x);
+  const bool rounds = out.dtype() == DType::bfloat16;
+  void* to = data(out);
+  const double share = 1 / divisor;
+  const auto finish = [=] SHOAL_DEVICE(int64_t o, int64_t i, Sums<Term> sums) {
+    const int64_t at = o * extent.inner + i;
+    const auto result = static_cast<float>(sums[0] * share);
+    if (rounds) {
+      static_cast<BFloat16*>(to)[at] = BFloat16(result);
+    } else {
+      static_cast<float*>(to)[at] = result;
+    }
+  };
+  if (extent.inner == 1) {
+    const auto add = [=] SHOAL_DEVICE(launch::Row threads, RowRange range) {
+      return threads.sum<Term>(
+          range.count, [](int64_t /*i*/, float value) { return values(value); }, from + range.first);
+    };
+    return sum_rows<Term, T>(x.device(), extent.outer, extent.length, add, finish);
+  }
+  if (extent.outer * extent.inner != 0 &&
+      extent.length * extent.inner < 256) {  // too small to keep a tile's threads busy
+    const auto load = [=] SHOAL_DEVICE(int64_t o, int64_t j, int64_t i) {
+      return double(float(from[(o * extent.length + j) * extent.inner + i]));
+    };
+    return reduce_chunks(x.device(), extent, 1, 0.0, load, Plus{},
+                         [=] SHOAL_DEVICE(int64_t at, double total) { finish(0, at, values(total)); });
+  }
+  sum_columns<Term, T>(
+      x.device(), extent, [] SHOAL_DEVICE(RowRange, int64_t) { return 0.0F; },
+      [] SHOAL_DEVICE(float /*constant*/, int64_t /*row*/, float value) { return values(value); }, AsTheyAre{}, finish,
+      from);
+}
+
 // In double, and from each column's first element, so that rounding the mean loses nothing. Each square is scaled
 // before it is added, so that only a result that is too large overflows.
 template <class T>
@@ -88,15 +126,17 @@ void Portable::reduce(Reducer reducer, In out, In x, Extent extent, double divis
     return dispatch_floating(x.dtype(), [&]<class T>(T) { reduce_variance<T>(out, x, extent, divisor); });
   if (reducer == Reducer::norm)
     return dispatch_floating(x.dtype(), [&]<class T>(T) { reduce_norm<T>(out, x, extent); });
+  if (x.dtype() == DType::bfloat16) return sum_floats<BFloat16>(out, x, extent, divisor);
+  if (x.dtype() == DType::float32 && reducer == Reducer::sum) return sum_floats<float>(out, x, extent, divisor);
   if (size_of(x.dtype()) == 1) {
     if (reducer == Reducer::max) return reduce_values<std::uint8_t, int, functor::Maximum>(out, x, extent, 0, 1);
     return reduce_values<std::uint8_t, int, functor::Minimum>(out, x, extent, x.dtype() == DType::boolean ? 1 : 255, 1);
   }
   dispatch_wide(x.dtype(), [&]<class T>(T) {
-    using Total = std::conditional_t<std::integral<T>, T, double>;
     if (reducer == Reducer::max) return reduce_values<T, T, functor::Maximum>(out, x, extent, lowest<T>(), 1);
     if (reducer == Reducer::min) return reduce_values<T, T, functor::Minimum>(out, x, extent, highest<T>(), 1);
-    reduce_values<T, Total, functor::Add>(out, x, extent, 0, static_cast<Total>(divisor));
+    if constexpr (!std::same_as<T, float>)
+      reduce_values<T, T, functor::Add>(out, x, extent, 0, static_cast<T>(divisor));
   });
 }
 

@@ -1,123 +1,152 @@
-// softmax, log_softmax and cross-entropy, a row at a time.
-#include "ops/portable/portable.h"
+// softmax, log_softmax and cross-entropy, a row at a time. x is a T and the softmax a Y; arithmetic is in W.
+#include "ops/portable/softmax.h"
+
+#include "ops/portable/reduce.h"
 
 namespace shoal::detail::SHOAL_BACKEND {
 namespace {
 
-using functor::exp_below_one;
+template <class T, class Y>
+struct Softmax {
+  using W = Wide<T>;
 
-template <class T>
-SHOAL_DEVICE T largest(launch::Row threads, const T* x, int64_t count) {
-  // A NaN that this drops still reaches the sum of exponentials.
-  return threads.reduce(
-      count, x[0], [&](int64_t i) { return x[i]; }, [](T a, T b) { return a > b ? a : b; });
-}
-
-template <class T>
-SHOAL_DEVICE T sum_of_exponentials(launch::Row threads, const T* x, int64_t count, T top) {
-  return T(threads.reduce(
-      count, 0.0, [&](int64_t i) { return double(exp_below_one(x[i] - top)); }, Plus{}));
-}
-
-template <class T>
-void softmax_rows(In out, In input, bool log) {
-  const int64_t count = input.size(-1);
-  const T* from = data<T>(input);
-  T* to = data<T>(out);
-  launch::rows(out.device(), out.numel() / count, count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
-    const T* x = from + row * count;
-    T* y = to + row * count;
-    const T top = largest(threads, x, count);
-    if (log) {
-      const T term = std::log(sum_of_exponentials(threads, x, count, top));
-      return threads.each(count, [&](int64_t i) { y[i] = x[i] - top - term; });
-    }
-    threads.each(count, [&](int64_t i) { y[i] = exp_below_one(x[i] - top); });
-    const T share = 1 / T(threads.reduce(
-                            count, 0.0, [&](int64_t i) { return double(y[i]); }, Plus{}));
-    threads.each(count, [&](int64_t i) { y[i] *= share; });
-  });
-}
-
-template <class T>
-void softmax_grad_rows(In out, In grad, In output, bool log) {
-  const int64_t count = output.size(-1);
-  const T* grads = data<T>(grad);
-  const T* outputs = data<T>(output);
-  T* to = data<T>(out);
-  launch::rows(out.device(), out.numel() / count, count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
-    const T* g = grads + row * count;
-    const T* y = outputs + row * count;
-    T* dx = to + row * count;
-    if (log) {
-      const T total = T(threads.reduce(
-          count, 0.0, [&](int64_t i) { return double(g[i]); }, Plus{}));
-      return threads.each(count, [&](int64_t i) { dx[i] = g[i] - exp_below_one(y[i]) * total; });
-    }
-    const T total = T(threads.reduce(
-        count, 0.0, [&](int64_t i) { return double(g[i] * y[i]); }, Plus{}));
-    threads.each(count, [&](int64_t i) { dx[i] = y[i] * (g[i] - total); });
-  });
-}
-
-template <class T>
-void cross_entropy_rows(In losses, In stats, In logits, In classes, int64_t ignored) {
-  const int64_t count = logits.size(1);
-  const T* from = data<T>(logits);
-  const auto* targets = data<int64_t>(classes);
-  T* loss = data<T>(losses);
-  T* kept = data<T>(stats);
-  launch::rows(logits.device(), logits.size(0), count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
-    const T* x = from + row * count;
-    const T top = largest(threads, x, count);
-    const T total = sum_of_exponentials(threads, x, count, top);
-    threads.once([&] {
-      const int64_t target = targets[row];
-      loss[row] = target == ignored || target < 0 || target >= count ? T(0) : std::log(total) - (x[target] - top);
-      kept[2 * row] = top;
-      kept[2 * row + 1] = total;
+  static void forward(In out, In input) {
+    const int64_t count = input.size(-1);
+    const T* x = data<T>(input);
+    Y* y = data<Y>(out);
+    launch::rows<T>(out.device(), out.numel() / count, count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
+      softmax_row(threads, y + row * count, x + row * count, count, W(1), W(NAN));
     });
-  });
-}
+  }
+
+  static void log_forward(In out, In input) {
+    const int64_t count = input.size(-1);
+    const T* from = data<T>(input);
+    Y* to = data<Y>(out);
+    launch::rows<T>(out.device(), out.numel() / count, count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
+      auto x = threads.keep(from + row * count);
+      const Exponentials<W> all = exponentials(threads, x, count, W(1));
+      const W term = std::log(all.total);
+      threads.packed(
+          count, [&](int64_t /*i*/, W value, Y& y) { y = Y(value - all.top - term); }, x, to + row * count);
+    });
+  }
+
+  template <bool log>
+  static void backward(In out, In grad, In output) {
+    const int64_t count = output.size(-1);
+    const Y *grads = data<Y>(grad), *outputs = data<Y>(output);
+    T* to = data<T>(out);
+    launch::rows<Y>(out.device(), out.numel() / count, count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
+      auto gs = threads.keep(grads + row * count), ys = threads.keep(outputs + row * count);
+      const W total = W(threads.sum<W>(
+          count, [](int64_t /*i*/, W g, W y) { return log ? g : g * y; }, gs, ys));
+      const auto gradient = [&](int64_t /*i*/, W g, W y, T& dx) {
+        dx = T(log ? g - exp_below_one(y) * total : y * (g - total));
+      };
+      threads.packed(count, gradient, gs, ys, to + row * count);
+    });
+  }
+};
 
 template <class T>
-void cross_entropy_grad_rows(In out, In grad, In stats, In logits, In classes, int64_t ignored) {
-  const int64_t count = logits.size(1);
-  const T* from = data<T>(logits);
-  const T* grads = data<T>(grad);
-  const T* kept = data<T>(stats);
-  const auto* targets = data<int64_t>(classes);
-  T* to = data<T>(out);
-  launch::rows(logits.device(), logits.size(0), count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
-    const T* x = from + row * count;
-    T* dx = to + row * count;
-    const int64_t target = targets[row];
-    if (target == ignored) return threads.each(count, [&](int64_t i) { dx[i] = 0; });
-    const T g = grads[row];
-    const T top = kept[2 * row];
-    const T share = g / kept[2 * row + 1];
-    threads.each(count, [&](int64_t i) { dx[i] = exp_below_one(x[i] - top) * share - (i == target ? g : T(0)); });
-  });
+struct CrossEntropy {
+  using W = Wide<T>;
+
+  static void forward(In losses, In stats, In logits, In classes, int64_t ignored) {
+    const int64_t count = logits.size(1);
+    const T* from = data<T>(logits);
+    const auto* targets = data<int64_t>(classes);
+    W *loss = data<W>(losses), *kept = data<W>(stats);
+    launch::rows<T>(logits.device(), logits.size(0), count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
+      auto x = threads.keep(from + row * count);
+      const Exponentials<W> all = exponentials(threads, x, count, W(1));
+      threads.once([&] {
+        const int64_t target = targets[row];
+        const bool counts = target != ignored && target >= 0 && target < count;
+        loss[row] = counts ? std::log(all.total) - (W(from[row * count + target]) - all.top) : W(0);
+        kept[2 * row] = all.top;
+        kept[2 * row + 1] = all.total;
+      });
+    });
+  }
+
+  static void total(In out, In count, In losses, In classes, int64_t ignored) {
+    using Terms = Values<W, 2>;
+    const W* from = data<W>(losses);
+    const auto* targets = data<int64_t>(classes);
+    W* to = data<W>(out);
+    auto* items = data<int64_t>(count);
+    const auto add = [=] SHOAL_DEVICE(launch::Row threads, RowRange range) {
+      const auto term = [&](int64_t /*i*/, W loss, int64_t target) {
+        return values(loss, target == ignored ? W(0) : W(1));
+      };
+      return threads.sum<Terms>(range.count, term, from + range.first, targets + range.first);
+    };
+    sum_rows<Terms, W>(out.device(), 1, losses.numel(), add, [=] SHOAL_DEVICE(int64_t, int64_t, Sums<Terms> sums) {
+      *to = W(items ? sums[0] / sums[1] : sums[0]);
+      if (items) *items = static_cast<int64_t>(sums[1]);
+    });
+  }
+
+  static void backward(In out, In grad, In items, In stats, In logits, In classes, int64_t ignored) {
+    const int64_t count = logits.size(1), step = grad.numel() == 1 ? 0 : 1;
+    const T* from = data<T>(logits);
+    const W *grads = data<W>(grad), *kept = data<W>(stats);
+    const auto *targets = data<int64_t>(classes), *divisor = data<int64_t>(items);
+    T* to = data<T>(out);
+    launch::rows<T>(logits.device(), logits.size(0), count, [=] SHOAL_DEVICE(int64_t row, launch::Row threads) {
+      const T* x = from + row * count;
+      T* dx = to + row * count;
+      const int64_t target = targets[row];
+      if (target == ignored) {
+        return threads.packed(
+            count, [](int64_t /*i*/, T& zero) { zero = T(0); }, dx);
+      }
+      const W g = divisor ? grads[row * step] / W(*divisor) : grads[row * step];
+      const W top = kept[2 * row], share = g / kept[2 * row + 1];
+      threads.packed(
+          count, [&](int64_t /*i*/, W value, T& result) { result = T(exp_below_one(value - top) * share); }, x, dx);
+      threads.sync();
+      threads.once([&] {
+        if (target >= 0 && target < count) dx[target] = T(exp_below_one(W(x[target]) - top) * share - g);
+      });
+    });
+  }
+};
+
+// Calls body(Softmax<T, Y>{}).
+template <class Body>
+void dispatch_softmax(In x, In y, Body body) {
+  if (x.numel() == 0) return;
+  if (x.dtype() != y.dtype()) return body(Softmax<BFloat16, float>{});
+  dispatch_any_floating(x.dtype(), [&]<class T>(T) { body(Softmax<T, T>{}); });
 }
 
 }  // namespace
 
-void Portable::softmax(In out, In x, bool log) const {
-  if (x.numel() != 0) dispatch_floating(x.dtype(), [&]<class T>(T) { softmax_rows<T>(out, x, log); });
+void Portable::softmax(In y, In x, bool log) const {
+  dispatch_softmax(x, y, [&]<class Of>(Of) { log ? Of::log_forward(y, x) : Of::forward(y, x); });
 }
 
 void Portable::softmax_grad(In out, In grad, In y, bool log) const {
-  if (y.numel() != 0) dispatch_floating(y.dtype(), [&]<class T>(T) { softmax_grad_rows<T>(out, grad, y, log); });
+  dispatch_softmax(out, y, [&]<class Of>(Of) {
+    log ? Of::template backward<true>(out, grad, y) : Of::template backward<false>(out, grad, y);
+  });
 }
 
 void Portable::cross_entropy(In losses, In stats, In logits, In classes, int64_t ignored) const {
-  dispatch_floating(logits.dtype(),
-                    [&]<class T>(T) { cross_entropy_rows<T>(losses, stats, logits, classes, ignored); });
+  dispatch_any_floating(logits.dtype(),
+                        [&]<class T>(T) { CrossEntropy<T>::forward(losses, stats, logits, classes, ignored); });
 }
 
-void Portable::cross_entropy_grad(In out, In grad, In stats, In logits, In classes, int64_t ignored) const {
-  dispatch_floating(out.dtype(),
-                    [&]<class T>(T) { cross_entropy_grad_rows<T>(out, grad, stats, logits, classes, ignored); });
+void Portable::total_loss(In total, In count, In losses, In classes, int64_t ignored) const {
+  dispatch_floating(total.dtype(), [&]<class T>(T) { CrossEntropy<T>::total(total, count, losses, classes, ignored); });
+}
+
+void Portable::cross_entropy_grad(In out, In grad, In count, In stats, In logits, In classes, int64_t ignored) const {
+  dispatch_any_floating(
+      out.dtype(), [&]<class T>(T) { CrossEntropy<T>::backward(out, grad, count, stats, logits, classes, ignored); });
 }
 
 }  // namespace shoal::detail::SHOAL_BACKEND

@@ -26,7 +26,7 @@ struct Values {
   SHOAL_ANYWHERE T operator[](int i) const { return at[i]; }
   SHOAL_ANYWHERE friend Values operator+(Values a, Values b) {
     SHOAL_UNROLLED
-    for (int i = 0; i < count; ++i) a.at[i] += b.at[i];
+    for (int i = 0; i < count; ++i) a.at[i] = a.at[i] + b.at[i];
     return a;
   }
 

@@ -180,9 +180,9 @@ TEST_CASE("a step on one GPU stays under its ceilings, and neither copies, alloc
     std::int64_t launches;
     double peak_megabytes;
   };
-  for (const Ceiling& each : {Ceiling{"regression", regression, 12, 7.6}, Ceiling{"CNN", cnn, 50, 41},
-                              Ceiling{"ResNet-18", [] { return resnet18(); }, 544, 5700},
-                              Ceiling{"GPT-2", [] { return gpt2(); }, 852, 18'100}}) {
+  for (const Ceiling& each : {Ceiling{"regression", regression, 10, 7.6}, Ceiling{"CNN", cnn, 42, 41},
+                              Ceiling{"ResNet-18", [] { return resnet18(); }, 297, 5700},
+                              Ceiling{"GPT-2", [] { return gpt2(); }, 792, 18'100}}) {
     Job job = each.make();
     const Cost cost = steady(each.name, gpus(1), [&] { job.step([&] { job.forward_backward(); }); });
     CHECK(cost.launches() > 0);
