@@ -55,10 +55,13 @@ bool suits_winograd(const Tensor& output, const Tensor& weight, const Window& wi
   return is_float32(output) && ours_can_win() && cpu::winograd::suits(output, weight, window);
 }
 
-// With AVX-512, oneDNN has kernels of this kind itself.
-bool suits_patches(const Tensor& input, const Window& window) {
-  return is_float32(input) && cpu::patches::takes(input, window) &&
-         (!library_takes(input) || (ours_can_win() && !cpu::avx512_tiles));
+// `columns` are those of its product. oneDNN is faster where they are few or the filter is short, and for AVX-512 has
+// kernels of this kind itself.
+bool suits_patches(const Tensor& input, const Tensor& weight, const Window& window, std::int64_t columns) {
+  if (!is_float32(input) || !cpu::patches::takes(input, window)) return false;
+  const std::int64_t taps = window.height * window.width;
+  const bool pays = columns >= 16 && taps > 1 && weight.size(1) * taps >= 128;
+  return !library_takes(input) || (pays && ours_can_win() && !cpu::avx512_tiles);
 }
 
 bool suits_vectors(const Tensor& image, const Tensor& places) {
@@ -89,7 +92,7 @@ class Tuned final : public Reference {
 
   void conv2d(In out, In x, In weight, In bias, const Window& window) const override {
     if (suits_winograd(out, weight, window)) return cpu::winograd::conv2d(out, x, weight, bias, window);
-    if (suits_patches(x, window)) return cpu::patches::conv2d(out, x, weight, bias, window);
+    if (suits_patches(x, weight, window, out.size(1))) return cpu::patches::conv2d(out, x, weight, bias, window);
     if constexpr (have_onednn) {
       if (library_takes(out)) return cpu::onednn::conv2d(out, x, weight, bias, window);
     }
@@ -97,7 +100,8 @@ class Tuned final : public Reference {
   }
   void conv2d_input_grad(In out, In grad, In weight, const Window& window) const override {
     if (suits_winograd(grad, weight, window)) return cpu::winograd::conv2d_input_grad(out, grad, weight, window);
-    if (suits_patches(out, window)) return cpu::patches::conv2d_input_grad(out, grad, weight, window);
+    if (suits_patches(out, weight, window, out.size(1)))
+      return cpu::patches::conv2d_input_grad(out, grad, weight, window);
     if constexpr (have_onednn) {
       if (library_takes(out)) return cpu::onednn::conv2d_input_grad(out, grad, weight, window);
     }
@@ -105,7 +109,7 @@ class Tuned final : public Reference {
   }
   void conv2d_weight_grad(In out, In grad, In x, const Window& window) const override {
     if (suits_winograd(grad, out, window)) return cpu::winograd::conv2d_weight_grad(out, grad, x, window);
-    if (suits_patches(x, window)) return cpu::patches::conv2d_weight_grad(out, grad, x, window);
+    if (suits_patches(x, out, window, grad.size(1))) return cpu::patches::conv2d_weight_grad(out, grad, x, window);
     if constexpr (have_onednn) {
       if (library_takes(out)) return cpu::onednn::conv2d_weight_grad(out, grad, x, window);
     }

@@ -276,7 +276,7 @@ bool suits(const Tensor& output, const Tensor& weight, const Window& w) {
   // With few tiles, transforming the filters costs more than it saves.
   const int64_t tiles = output.size(0) * (output.size(2) / 2) * (output.size(3) / 2);
   return plain && w.pad_y <= 2 && w.pad_x <= 2 && weight.size(0) % tile_columns == 0 &&
-         weight.size(1) % tile_columns == 0 && tiles >= 64;
+         weight.size(1) % tile_columns == 0 && tiles >= 32;
 }
 
 void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, const Window& window) {
