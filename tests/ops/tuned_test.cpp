@@ -70,7 +70,7 @@ void check_convolution(const Passes& passes, const Shape& input, std::int64_t ou
   const Tensor expected =
       conv2d(exact_x, exact_weight, exact(bias),
              {{w.stride_y, w.stride_x}, {w.pad_y, w.pad_x}, {w.dilation_y, w.dilation_x}, w.groups});
-  const Tensor grad = detail::as_image(randn(expected.shape()).to(dtype));
+  const Tensor grad = detail::as_image((randn(expected.shape()) / 4).to(dtype));
   expected.backward(exact(grad));
 
   const Tensor out = detail::as_image(unwritten(grad, dtype)), x_grad = detail::as_image(unwritten(x, dtype));
@@ -126,6 +126,10 @@ TEST_CASE("Winograd's convolution is right") {
     const Passes passes{cpu::winograd::conv2d, cpu::winograd::conv2d_input_grad, cpu::winograd::conv2d_weight_grad};
     check_convolution(passes, {3, 16, 11, 13}, 32, {3, 3, 1, 1, 1, 0});
     check_convolution(passes, {1, 32, 16, 15}, 16, {3, 3, 1, 1, 2, 1});
+    REQUIRE(cpu::winograd::tile_side(zeros({3, 16, 11, 11})) == 2);
+    REQUIRE(cpu::winograd::tile_side(zeros({15, 16, 11, 11})) == 4);
+    check_convolution(passes, {15, 16, 11, 11}, 32, {3, 3, 1, 1, 1, 1});
+    check_convolution(passes, {4, 32, 24, 23}, 16, {3, 3, 1, 1, 0, 2});
   });
 }
 
