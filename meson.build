@@ -75,8 +75,9 @@ summary('Images', have_images ? 'yes' : 'no; reading and writing PNG and JPEG ne
 subdir('engine/cuda')
 if have_cuda
   # Made here so that it lies beside the core, which opens it when a GPU is first asked for.
-  cuda_plugin = shared_library('shoal_cuda', cuda_objects, link_whole: cuda_host_code, link_args: cuda_libraries,
-    dependencies: [shoal_dep, fmt_dep], build_rpath: cuda_rpath, install_rpath: '$ORIGIN:' + cuda_rpath, install: true)
+  cuda_plugin = shared_library('shoal_cuda', cuda_objects, link_whole: [cuda_host_code, attention_graphs],
+    link_args: cuda_libraries, dependencies: [shoal_dep, fmt_dep], build_rpath: cuda_rpath,
+    install_rpath: '$ORIGIN:' + cuda_rpath, install: true)
 endif
 
 if get_option('examples') and not meson.is_subproject()

@@ -1,11 +1,15 @@
 // Attention, a block of queries at a time. Only one block's scores exist at once, and the gradient computes them again,
-// unless they are few enough to keep.
+// unless they are few enough to keep. A GPU has fused kernels for the commonest case in bfloat16, which this one
+// checks.
 #include "ops/attention.h"
 
+#include <array>
 #include <cmath>
 
 #include "engine/autograd/formula.h"
 #include "engine/backend.h"
+#include "ops/convert.h"
+#include "ops/fused_attention.h"
 #include "ops/math.h"
 #include "ops/op.h"
 #include "ops/reduce.h"
@@ -197,10 +201,49 @@ class Attention {
   const Kernels& kernels_;
 };
 
+// The gradients of a fused pass whose backward kernel does not exist, as for wide heads on some GPUs.
+Gradients unfused_gradients(const Tensor& grad, const Node& node, const AttentionPass& pass, const Settings& settings) {
+  const auto wide_groups = [&](const Tensor& x) {
+    return converted(x, DType::float32).reshape({x.size(0), pass.key.size(1), -1, x.size(2), x.size(3)});
+  };
+  Gradients grads = Attention(wide_groups(pass.query), wide_groups(pass.key), wide_groups(pass.value), {}, settings)
+                        .backward(converted(grad, DType::float32), node, {});
+  for (Tensor& each : grads) each = each.defined() ? converted(each, grad.dtype()) : each;
+  return grads;
+}
+
+// Undefined if the device has no fused kernel for these tensors.
+Tensor attend_fused(const Op& op, const Tensor& q, const Tensor& k, const Tensor& v, const Settings& settings) {
+  const bool needed = should_record(std::initializer_list<Tensor>{q, k, v});
+  const auto by_head = [](const Tensor& x) { return constant_of(x).flatten(1, 2); };
+  const std::optional<AttentionPass> done =
+      fused_attention(by_head(q), by_head(k), by_head(v), settings.scale, settings.causal, needed);
+  if (!done) return {};
+  const std::array saved{Saved(done->query, needed), Saved(done->key, needed), Saved(done->value, needed),
+                         Saved(done->out, needed), Saved(done->stats, needed)};
+  return op.record(done->out.reshape(with_size(q.shape(), outer_dims, v.size(-1))), {q, k, v, Tensor()},
+                   [saved, scale = done->scale, settings](const Tensor& grad, const Node& node) {
+                     const AttentionPass pass{*saved[0], *saved[1], *saved[2],      *saved[3],
+                                              *saved[4], scale,     settings.causal};
+                     Gradients grads = fused_attention_gradients(grad.flatten(1, 2), pass);
+                     if (grads.empty()) return unfused_gradients(grad, node, pass, settings);
+                     grads.resize(node.inputs.size());
+                     for (std::size_t i = 0; i < grads.size(); ++i)
+                       grads[i] = node.needs(i) ? grads[i].reshape(node.slot_of(i).shape) : Tensor();
+                     return grads;
+                   });
+}
+
 Tensor attend(const Op& op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
               const AttentionOptions& options) {
   const Settings settings{options.scale.value_or(1 / std::sqrt(static_cast<double>(q.size(-1)))), options.dropout,
                           options.causal, options.dropout > 0 ? generator() : Generator()};
+  if (is_bfloat16(q)) {
+    // cuDNN has random numbers of its own, and promises no zeros for a query whose keys are all masked.
+    const bool may_fuse = op->fused() != nullptr && !mask.defined() && options.dropout == 0;
+    if (Tensor out = may_fuse ? attend_fused(op, q, k, v, settings) : Tensor(); out.defined()) return out;
+    return attend(op, widened(q), widened(k), widened(v), mask, options).to(DType::bfloat16);
+  }
   Attention attention(constant_of(q), constant_of(k), constant_of(v), mask.defined() ? constant_of(mask) : mask,
                       settings);
   const Tensor out = attention.forward();
@@ -271,9 +314,8 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
     if (is_floating(mask.dtype())) mask = mask.to(wide(query.dtype()));
     mask = grouped(mask, count_elements(batch_of(mask)) == 1 ? batch_of(mask) : batch, key_heads);
   }
-  const auto prepared = [&](const Tensor& x) { return grouped(widened(autocast(x)), batch, key_heads); };
+  const auto prepared = [&](const Tensor& x) { return grouped(autocast(x), batch, key_heads); };
   Tensor out = attend(op, prepared(query), prepared(key), prepared(value), mask, options)
-                   .to(task_context().autocast && query.dtype() == DType::float32 ? DType::bfloat16 : query.dtype())
                    .reshape(joined(rows, {value.size(-1)}));
   for (const Tensor& x : {query, key}) {  // the reshapes may have hidden that the batch is first
     if (x.dim() == out.dim() && impl(x).batch.place == BatchMark::first) impl(out).batch = impl(x).batch;

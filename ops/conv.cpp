@@ -14,7 +14,34 @@ namespace {
 Tensor input_gradient(const char* name, const Tensor& grad, const Tensor& weight, const Shape& shape,
                       const Window& window);
 Tensor weight_gradient(const char* name, const Tensor& grad, const Tensor& input, const Shape& shape,
-                       const Window& window);
+                       const Shape& order, const Window& window);
+
+// cuDNN's fast kernels read a weight with its channels last, as they do an image. float64 has no such kernels.
+bool reads_channels_last(const Tensor& weight) { return weight.device().is_cuda() && weight.dtype() != DType::float64; }
+
+// The weight as its device's kernels read it. The gradient keeps this, so that it is transposed at most once.
+Tensor as_filters(const Tensor& weight) {
+  return reads_channels_last(weight) ? as_image(weight) : as_contiguous(weight);
+}
+
+// The strides in which the kernels write a weight's gradient: on a GPU, the weight's own.
+Shape gradient_order(const Tensor& weight) {
+  return weight.device().is_cuda() ? dense_strides(weight) : row_major(weight.shape());
+}
+
+// autocast(weight). On a GPU, the copies that round the weight and widen its gradient also do the transposing.
+Tensor autocast_filters(const Tensor& weight) {
+  if (!task_context().autocast || weight.dtype() != DType::float32 || !reads_channels_last(weight))
+    return autocast(weight);
+  const Tensor rounded = empty_image(weight.shape(), DType::bfloat16, weight.device());
+  copy_into(rounded, weight);
+  return differentiable(record("cast", rounded, {weight}, [order = dense_strides(weight)](const Tensor& grad) {
+    if (creating_graph()) return Gradients{grad.to(DType::float32)};
+    const Tensor wide = empty(grad.shape(), order, DType::float32, grad.device());
+    copy_into(wide, grad);
+    return Gradients{wide};
+  }));
+}
 
 // The image in NHWC, at its place in the graph.
 Tensor packed(const Tensor& image) {
@@ -25,40 +52,45 @@ Tensor packed(const Tensor& image) {
 
 Tensor convolved(const char* name, const Tensor& input, const Tensor& weight, const Tensor& bias, const Shape& shape,
                  const Window& window) {
-  const Tensor x = as_image(input), w = as_contiguous(weight);
+  const Tensor x = as_image(input), w = as_filters(weight);
   const Tensor out = computed_image(shape, x, [&](const Kernels& k, const Tensor& y) {
     k.conv2d(y, x, w, bias.defined() ? as_contiguous(bias) : bias, window);
   });
-  return differentiable(
-      record(name, out, {input, weight, bias},
-             [name, window, x = saved_for(weight, x), w = saved_for(input, w)](const Tensor& grad, const Node& node) {
-               const Tensor g = packed(grad);
-               Gradients grads(3);
-               if (node.needs(2)) grads[2] = sum(g, {0, 2, 3});
-               if (node.needs(1)) grads[1] = weight_gradient(name, g, node.input(0, *x), node.slot_of(1).shape, window);
-               if (node.needs(0)) grads[0] = input_gradient(name, g, node.input(1, *w), node.slot_of(0).shape, window);
-               return grads;
-             }));
+  return differentiable(record(name, out, {input, weight, bias},
+                               [name, window, order = gradient_order(weight), x = saved_for(weight, x),
+                                w = saved_for(input, w)](const Tensor& grad, const Node& node) {
+                                 const Tensor g = packed(grad);
+                                 Gradients grads(3);
+                                 if (node.needs(2)) grads[2] = sum(g, {0, 2, 3});
+                                 if (node.needs(1))
+                                   grads[1] = weight_gradient(name, g, node.input(0, *x), node.slot_of(1).shape, order,
+                                                              window);
+                                 if (node.needs(0))
+                                   grads[0] = input_gradient(name, g, node.input(1, *w), node.slot_of(0).shape, window);
+                                 return grads;
+                               }));
 }
 
 Tensor input_gradient(const char* name, const Tensor& grad, const Tensor& weight, const Shape& shape,
                       const Window& window) {
-  const Tensor g = as_image(grad), w = as_contiguous(weight);
+  const Tensor g = as_image(grad), w = as_filters(weight);
   const Tensor out =
       computed_image(shape, g, [&](const Kernels& k, const Tensor& dx) { k.conv2d_input_grad(dx, g, w, window); });
-  return differentiable(record(
-      name, out, {grad, weight},
-      [name, window, g = saved_for(weight, g), w = saved_for(grad, w)](const Tensor& outer, const Node& node) {
-        const Tensor x = packed(outer);
-        return Gradients{
-            node.needs(0) ? convolved(name, x, node.input(1, *w), {}, node.slot_of(0).shape, window) : Tensor(),
-            node.needs(1) ? weight_gradient(name, node.input(0, *g), x, node.slot_of(1).shape, window) : Tensor()};
-      }));
+  return differentiable(
+      record(name, out, {grad, weight},
+             [name, window, order = gradient_order(weight), g = saved_for(weight, g), w = saved_for(grad, w)](
+                 const Tensor& outer, const Node& node) {
+               const Tensor x = packed(outer);
+               return Gradients{
+                   node.needs(0) ? convolved(name, x, node.input(1, *w), {}, node.slot_of(0).shape, window) : Tensor(),
+                   node.needs(1) ? weight_gradient(name, node.input(0, *g), x, node.slot_of(1).shape, order, window)
+                                 : Tensor()};
+             }));
 }
 
 Tensor weight_gradient(const char* name, const Tensor& grad, const Tensor& input, const Shape& shape,
-                       const Window& window) {
-  const Tensor g = as_image(grad), x = as_image(input), out = empty(shape, g);
+                       const Shape& order, const Window& window) {
+  const Tensor g = as_image(grad), x = as_image(input), out = empty(shape, order, g.dtype(), g.device());
   g.numel() == 0 ? fill(out, 0) : kernels(g.device()).conv2d_weight_grad(out, g, x, window);
   return differentiable(record(
       name, out, {grad, input},
@@ -102,7 +134,8 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias, Con
     x = pad(x, {padding.width, padding.width, padding.height, padding.height}, options.padding_mode);
   }
   const Window window = window_of(weight, options);
-  return convolved(op.name(), x, autocast(weight), autocast(bias), output_shape(op, x, weight.size(0), window), window);
+  return convolved(op.name(), x, autocast_filters(weight), autocast(bias), output_shape(op, x, weight.size(0), window),
+                   window);
 }
 
 template <class>
@@ -137,7 +170,7 @@ Tensor conv_transpose2d(const Tensor& input, const Tensor& weight, const Tensor&
   const Shape missing{0, extra.width / w.stride_x, 0, extra.height / w.stride_y};
   const Tensor x = autocast(input);
   const Tensor out =
-      input_gradient(op.name(), missing == Shape{0, 0, 0, 0} ? x : pad(x, missing), autocast(weight), shape, w);
+      input_gradient(op.name(), missing == Shape{0, 0, 0, 0} ? x : pad(x, missing), autocast_filters(weight), shape, w);
   return bias.defined() ? out + autocast(bias).reshape({channels, 1, 1}) : out;
 }
 
@@ -157,6 +190,20 @@ Tensor conv1d(const Tensor& input, const Tensor& weight, const Tensor& bias, Con
   });
 }
 
+template <class>
+void channels_last_(const std::vector<Tensor>& parameters) {
+  for (const Tensor& weight : parameters) {
+    require(weight.defined(), "channels_last_: a parameter is undefined.");
+    if (weight.dim() != 4 || !is_floating(weight.dtype()) || !reads_channels_last(weight)) continue;
+    Leaf& leaf = leaf_of("channels_last_", weight);
+    const Tensor values = as_image(weight), grad = leaf.grad.defined() ? as_image(leaf.grad) : Tensor();
+    replace_data(weight, values);
+    leaf.strides = dense_strides(weight);
+    leaf.grad = grad;
+  }
+}
+
+SHOAL_INSTANTIATE(channels_last_)
 SHOAL_INSTANTIATE(conv_transpose2d)
 SHOAL_INSTANTIATE(conv1d)
 

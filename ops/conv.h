@@ -71,4 +71,9 @@ Tensor max_pool1d(const Tensor& input, std::int64_t kernel, Pool1dOptions option
 template <class = void>
 Tensor avg_pool1d(const Tensor& input, std::int64_t kernel, Pool1dOptions options = {});
 
+// Lays out the convolution weights among these parameters as a GPU reads them, which spares a step their transposes.
+// Shapes and values stay, but view() may no longer fit. It changes only tensors of four dimensions on a GPU.
+template <class = void>
+void channels_last_(const std::vector<Tensor>& parameters);
+
 }  // namespace shoal

@@ -36,6 +36,20 @@ void follow_rows(BatchMark& batch, const std::vector<Tensor>& parts) {
   }
 }
 
+// cat(parts, dim) as a view, if they already lie one after another in one storage. Otherwise undefined.
+Tensor joined_in_place(const std::vector<Tensor>& parts, int dim) {
+  const TensorImpl& first = impl(parts[0]);
+  std::int64_t length = 0;
+  for (const Tensor& part : parts) {
+    if (impl(part).storage != first.storage || !has_strides(part, first.strides) ||
+        impl(part).offset != first.offset + length * first.strides[dim])
+      return {};
+    length += part.size(dim);
+  }
+  Tensor whole = view(parts[0], with_size(first.shape, dim, length), first.strides);
+  return is_dense(whole) ? whole : Tensor();
+}
+
 }  // namespace
 
 Tensor cat(const std::vector<Tensor>& tensors, int dim) {
@@ -101,7 +115,8 @@ std::vector<Tensor> split(const Tensor& x, std::int64_t size, int dim) {
       const Slot& slot = node.outputs[i];
       if (!grads[i].defined()) grads[i] = filled({}, 0, slot.dtype, slot.device).expand(slot.shape);
     }
-    return Gradients{cat(grads, d)};
+    const Tensor whole = creating_graph() ? Tensor() : joined_in_place(grads, d);  // as fused attention's are
+    return Gradients{whole.defined() ? whole : cat(grads, d)};
   });
   differentiable(parts[0]);
   return parts;

@@ -121,6 +121,7 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
   /* out += a b, for floating matrices as above and no batch. */                                                       \
   KERNEL(add_matmul(In out, In a, In b))                                                                               \
   /* Images have NCHW shapes, lie in memory as NHWC and are not empty. `bias` may be undefined. Also bfloat16. */      \
+  /* On a GPU, a weight and its gradient may have any strides. */                                                      \
   KERNEL(conv2d(In out, In x, In weight, In bias, const Window& window))                                               \
   KERNEL(conv2d_input_grad(In out, In grad, In weight, const Window& window))                                          \
   KERNEL(conv2d_weight_grad(In out, In grad, In x, const Window& window))                                              \
@@ -141,6 +142,8 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
   KERNEL(clip_each(const TensorList& list, In norm, double max_norm))
 // clang-format on
 
+class FusedKernels;
+
 class Kernels {
  public:
   using In = const Tensor&;
@@ -153,6 +156,9 @@ class Kernels {
   // An Error if an int64 index other than `ignored` is outside [0, limit). `message` is a literal that formats the
   // index and the limit. A device that runs ahead of the host throws at the next wait instead.
   virtual void check_indices(In indices, std::int64_t limit, std::int64_t ignored, const char* message) const = 0;
+
+  // Null if the device has none, as a CPU has not. See fused_kernels.h.
+  virtual const FusedKernels* fused() const { return nullptr; }
 };
 
 const Kernels& kernels(Device device);

@@ -1,7 +1,10 @@
 #include "ops/matmul.h"
 
+#include <array>
+
 #include "engine/autograd/formula.h"
 #include "ops/convert.h"
+#include "ops/fused_kernels.h"
 #include "ops/op.h"
 #include "ops/reduce.h"
 
@@ -65,17 +68,63 @@ Tensor recorded_product(const Op& op, const Tensor& a, const Tensor& b) {
                 }));
 }
 
+// The first `size` entries along a dimension, outside the graph.
+Tensor leading(const Tensor& x, int dim, std::int64_t size) {
+  return x.size(dim) == size ? x : view(x, with_size(x.shape(), dim, size), strides(x));
+}
+
+// The matrix with zeros after each row, outside the graph.
+Tensor with_columns(const Tensor& x, std::int64_t columns) {
+  if (x.size(1) == columns) return x;
+  Tensor out = empty({x.size(0), columns}, x);
+  copy_into(leading(out, 1, x.size(1)), x);
+  fill(view(out, {x.size(0), columns - x.size(1)}, strides(out), x.size(1)), 0);
+  return out;
+}
+
 // The gradient of a layer's weights. With micro-batches it is added straight to what they have accumulated.
 Tensor weight_gradient(const Node& node, const Tensor& grad, const Tensor& x) {
   const Tensor a = transposed(grad);
-  const auto add = [&](const Tensor& sum) { kernels(x.device()).add_matmul(sum, a, as_matrices(x)); };
-  return a.numel() != 0 && x.numel() != 0 && add_to_leaf(node, 1, add) ? Tensor()
-                                                                       : product(a, x, {}, node.slot_of(1).dtype);
+  const Slot& weight = node.slot_of(1);
+  const auto add = [&](const Tensor& sum) {
+    kernels(x.device()).add_matmul(sum, leading(a, 0, weight.shape[0]), as_matrices(x));
+  };
+  if (a.numel() != 0 && x.numel() != 0 && add_to_leaf(node, 1, add)) return {};
+  return leading(product(a, x, {}, weight.dtype), 0, weight.shape[0]);
 }
 
-// What autocast() would give, outside the graph.
-Tensor operand(const Tensor& x) {
-  return task_context().autocast && x.defined() && x.dtype() == DType::float32 ? converted(x, DType::bfloat16) : x;
+// How many outputs a GPU computes for a layer under Autocast. Its fast kernels need rows that start at multiples of 16
+// bytes. So a large layer, such as one with an output for each of 50,257 tokens, is worth padding with zeros, though
+// its result and that result's gradient must then be copied.
+std::int64_t padded_outputs(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const auto can_pad = [](const Tensor& t) {
+    return !t.defined() || (t.dtype() == DType::float32 && is_contiguous(t));
+  };
+  const bool large = x.size(0) >= 256 && std::min(weight.size(0), weight.size(1)) >= 512;
+  return large && can_pad(weight) && can_pad(bias) ? (weight.size(0) + 7) / 8 * 8 : weight.size(0);
+}
+
+// What autocast() would give for linear's tensors, outside the graph. A GPU rounds them in one launch, and may pad.
+std::array<Tensor, 3> operands(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  std::array all{x, weight, bias};
+  if (!task_context().autocast) return all;
+  const FusedKernels* fused = kernels(x.device()).fused();
+  const std::int64_t outputs = padded_outputs(x, weight, bias);
+  std::vector<Tensor> from, to;
+  for (Tensor& each : all) {
+    if (!each.defined() || each.dtype() != DType::float32) continue;
+    if (!fused || !is_dense(each)) {
+      each = converted(each, DType::bfloat16);
+      continue;
+    }
+    from.push_back(each);
+    const bool grows = &each != all.data() && outputs != each.size(0);
+    each = grows ? empty(with_size(each.shape(), 0, outputs), DType::bfloat16, x.device())
+                 : empty_like(each, DType::bfloat16);
+    to.push_back(each);
+  }
+  if (fused) fused->round_each(to, from);
+  return all;
 }
 
 // linear's gradients as recorded ops. `x` and `w` are the operands, which Autocast may have rounded.
@@ -83,7 +132,7 @@ Gradients recorded_linear_gradients(const Tensor& grad, const Node& node, const 
   const auto input = [&](std::size_t i, const Tensor& value) {
     return node.inputs[i].node ? node.input(i, converted(value, node.slot_of(i).dtype)).to(value.dtype()) : value;
   };
-  Gradients grads{node.needs(0) ? matmul(grad, input(1, w)) : Tensor(),
+  Gradients grads{node.needs(0) ? matmul(grad, input(1, leading(w, 0, grad.size(1)))) : Tensor(),
                   node.needs(1) ? matmul(grad.transpose(0, 1), input(0, x)) : Tensor(),
                   node.needs(2) ? wide_sum(grad, 0) : Tensor()};
   for (std::size_t i = 0; i < grads.size(); ++i) {
@@ -148,16 +197,16 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
   }
   const Tensor x = input.dim() == 2 ? input : input.dim() == 1 ? input.unsqueeze(0) : input.flatten(0, -2);
   // Autocast's casts are not recorded, so that float32 gradients come straight from the products, unrounded.
-  const Tensor rows = operand(x), w = operand(weight);
-  const Tensor out = differentiable(
-      op.record(product(rows, transposed(w), operand(bias)), {x, weight, bias},
-                [x = saved_for(weight, rows), w = saved_for(x, w)](const Tensor& grad, const Node& node) {
-                  if (creating_graph()) return recorded_linear_gradients(grad, node, *x, *w);
-                  const Tensor g = as_matrices(grad);
-                  return Gradients{node.needs(0) ? product(g, *w, {}, node.slot_of(0).dtype) : Tensor(),
-                                   node.needs(1) ? weight_gradient(node, g, *x) : Tensor(),
-                                   node.needs(2) ? wide_sum(g, 0).to(node.slot_of(2).dtype) : Tensor()};
-                }));
+  const auto [rows, w, b] = operands(x, weight, bias);
+  const Tensor out = differentiable(op.record(
+      as_contiguous(leading(product(rows, transposed(w), b), 1, weight.size(0))), {x, weight, bias},
+      [x = saved_for(weight, rows), outputs = w.size(0), w = saved_for(x, w)](const Tensor& grad, const Node& node) {
+        if (creating_graph()) return recorded_linear_gradients(grad, node, *x, *w);
+        const Tensor g = as_matrices(grad), padded = with_columns(g, outputs);
+        return Gradients{node.needs(0) ? product(padded, *w, {}, node.slot_of(0).dtype) : Tensor(),
+                         node.needs(1) ? weight_gradient(node, padded, *x) : Tensor(),
+                         node.needs(2) ? wide_sum(g, 0).to(node.slot_of(2).dtype) : Tensor()};
+      }));
   if (impl(x).batch.dim() == 0 && impl(weight).batch.dim() == 0) mark_nonlinear(out, op.name());
   return input.dim() == 2 ? out : unflattened(out, input);
 }

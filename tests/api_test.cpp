@@ -340,6 +340,7 @@ static_assert(are<Tensor(In, Sizes, PadMode)>({pad}) && are<Tensors(In, Int, int
               are<Tensor(In, In, std::optional<Int>)>({embedding}));
 static_assert(are<Tensor(In, In, In, ConvTranspose2dOptions)>({conv_transpose2d}) &&
               are<Tensor(In, In, In, Conv1dOptions)>({conv1d}) &&
+              are<void(const std::vector<Tensor>&)>({channels_last_}) &&
               are<Tensor(In, Int, Pool1dOptions)>({max_pool1d, avg_pool1d}) &&
               are<Tensor(In, InterpolateOptions)>({interpolate}) && are<Tensor(In, Size2d)>({adaptive_avg_pool2d}) &&
               are<Tensor(In, Int, In, In, double)>({group_norm}) && are<Tensor(In, In, double)>({rms_norm}) &&

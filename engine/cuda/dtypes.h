@@ -12,13 +12,8 @@
 #if __has_include(<nccl.h>)
 #include <nccl.h>
 #else
-enum ncclDataType_t {
-  ncclUint8,
-  ncclInt64,
-  ncclFloat32,
-  ncclFloat64,
-  ncclBfloat16
-};  // so that the table needs no NCCL
+// So that the table needs no NCCL.
+enum ncclDataType_t { ncclUint8, ncclInt64, ncclFloat32, ncclFloat64, ncclBfloat16 };
 #endif
 
 namespace shoal::detail {
@@ -54,7 +49,9 @@ inline constexpr std::array cuda_dtype_table{
     CudaNames{DType::int64, ncclInt64, std::nullopt},
     CudaNames{DType::uint8, ncclUint8, std::nullopt},
     CudaNames{DType::boolean, ncclUint8, std::nullopt},
-    CudaNames{DType::bfloat16, ncclBfloat16, std::nullopt},
+    CudaNames{DType::bfloat16, ncclBfloat16,
+              ProductNames{CUDA_R_16BF, CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32F, CUDNN_DATA_BFLOAT16, CUDNN_TENSOR_NHWC,
+                           CUDNN_TENSOR_OP_MATH, &factor<float, 0>, &factor<float, 1>}},
 };
 static_assert(covers_dtypes(cuda_dtype_table));
 

@@ -16,8 +16,10 @@ from pathlib import Path
 HEADERS = {
     "cudart": "cuda_runtime_api.h",
     "cublas": "cublas_v2.h",
+    "cublasLt": "cublasLt.h",
     "cudnn": "cudnn.h",
     "nccl": "nccl.h",
+    "nvrtc": "nvrtc.h",
     "nvtx": "nvtx3/nvToolsExt.h",
 }
 
@@ -60,6 +62,11 @@ def main() -> None:
         folders = ["lib64", "lib", "targets/*/lib", f"lib/{multiarch}"]
         if found := first_match(roots, [f"{folder}/lib{name}.so*" for folder in folders]):
             print(f"{name}={found}")
+    # pip puts cudnn-frontend's headers straight into site-packages/include.
+    if found := first_match([*roots, *map(Path, sys.path[1:])], ["include/cudnn_frontend.h"]):
+        print(f"frontend_include={found.parent}")
+    if found := first_match(roots, [f"{folder}/stubs/libcuda.so" for folder in ("lib64", "lib", "targets/*/lib")]):
+        print(f"driver_stub={found}")
 
 
 if __name__ == "__main__":

@@ -43,6 +43,9 @@ Gpu::Gpu(int index)
   void* memory = nullptr;  // addressing is unified, so kernels use the same pointer
   check(cudaHostAlloc(&memory, sizeof(BadIndex), cudaHostAllocMapped), "cudaHostAlloc", index_);
   bad_index_ = new (memory) BadIndex{};
+  int major = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index_), "cudaDeviceGetAttribute", index_);
+  has_bfloat16_ = major >= 8;
 }
 
 void* Gpu::allocate(std::size_t bytes) {

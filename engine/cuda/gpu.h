@@ -27,6 +27,7 @@ class Gpu final : public Backend {
   explicit Gpu(int index);
 
   int index() const { return index_; }
+  bool has_bfloat16() const { return has_bfloat16_; }
   const CudaStream& stream() const { return compute_; }
   BadIndex* bad_index() const { return bad_index_; }
   // Sets what the next host wait for this device's work throws; null withdraws it.
@@ -64,6 +65,7 @@ class Gpu final : public Backend {
   void throw_deferred();
 
   int index_;
+  bool has_bfloat16_ = false;
   CudaStream compute_;
   CudaStream copies_;  // fills the inbox
   CudaStream idle_;    // reaches an event at once

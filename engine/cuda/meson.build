@@ -10,15 +10,18 @@ if not get_option('cuda').disabled() or get_option('simulated_cuda').enabled()
 endif
 
 missing = []
-foreach part : ['nvcc', 'cudart', 'cudart_include', 'cublas', 'cublas_include', 'cudnn', 'cudnn_include']
+foreach part : ['nvcc', 'cudart', 'cudart_include', 'cublas', 'cublas_include', 'cublasLt', 'cudnn', 'cudnn_include']
   missing += part in toolkit ? [] : part
 endforeach
 why_not = 'found no @0@ (-Dtoolkit_dirs names more folders)'.format(
   'nvcc' in missing ? 'working nvcc of CUDA 12 or later' : ', '.join(missing))
 have_cuda = get_option('cuda').require(missing == [], error_message: why_not).allowed()
 have_nccl = 'nccl' in toolkit and 'nccl_include' in toolkit
+have_frontend = have_cuda and get_option('cudnn_frontend').require('frontend_include' in toolkit and 'nvrtc' in toolkit,
+  error_message: 'found no cudnn_frontend.h, or no NVRTC (-Dtoolkit_dirs names more folders)').allowed()
 if have_cuda
   summary('CUDA', toolkit['nvcc'] + (have_nccl ? ', with NCCL' : ', without NCCL'))
+  summary('Fused attention', have_frontend ? 'yes' : 'no; attention on GPUs is faster with cudnn-frontend and NVRTC')
 else
   summary('CUDA', 'no, building for the CPU only; ' + (get_option('cuda').disabled() ? 'disabled' : why_not))
 endif
@@ -26,7 +29,7 @@ endif
 cuda_includes = []
 cuda_libraries = []
 library_folders = []
-foreach name : ['cudart', 'cublas', 'cudnn', 'nccl', 'nvtx']
+foreach name : ['cudart', 'cublas', 'cublasLt', 'cudnn', 'nccl', 'nvtx'] + (have_frontend ? ['nvrtc'] : [])
   folder = toolkit.get(name + '_include', '/usr/include')
   if folder != '/usr/include' and '-isystem' + folder not in cuda_includes
     cuda_includes += '-isystem' + folder
@@ -41,7 +44,8 @@ cuda_rpath = ':'.join(library_folders)
 cuda_headers = declare_dependency(compile_args: cuda_includes)
 
 cuda_sources = files('gpu.cpp', 'plugin.cpp', 'runtime.cpp', 'staging.cpp', '../../ops/cuda/cublas.cpp',
-  '../../ops/cuda/cudnn.cpp', '../../ops/cuda/descriptors.cpp')
+  '../../ops/cuda/cublas_lt.cpp', '../../ops/cuda/cudnn.cpp', '../../ops/cuda/cudnn_attention.cpp',
+  '../../ops/cuda/descriptors.cpp')
 cuda_sources += have_nccl ? files('../../parallel/comm/cuda/nccl.cpp', '../../parallel/bucketed/cuda/nccl.cpp') : []
 cuda_kernels = files('kernels.cu', '../../ops/cuda/kernels.cu')
 cuda_kernel_args = ['-DSHOAL_LAUNCHERS="ops/cuda/launch.h"']
@@ -53,6 +57,12 @@ if missing == []
 endif
 
 if have_cuda
+  # Apart from the rest, since the tests' stand-ins take its place. Optimizing it further only takes longer.
+  attention_graphs = static_library('shoal_attention_graphs',
+    '../../ops/cuda' / (have_frontend ? 'cudnn_frontend.cpp' : 'no_frontend.cpp'),
+    cpp_args: have_frontend ? ['-idirafter', toolkit['frontend_include']] : [], include_directories: root,
+    dependencies: cuda_headers, override_options: ['optimization=1'], gnu_symbol_visibility: 'hidden', pic: true)
+
   # Each architecture's machine code comes from its own PTX, or it would lack the newer instructions. The first and the
   # last PTX go in too, which the driver compiles for a GPU that is not listed.
   architectures = get_option('gpu_architectures')

@@ -15,7 +15,7 @@
 #include "engine/require.h"
 #include "engine/runtime/warn.h"
 #include "engine/tensor_impl.h"
-#include "ops/cuda/descriptors.h"
+#include "ops/cuda/cudnn_handle.h"
 #include "ops/cuda/libraries.h"
 
 namespace shoal::detail {
@@ -67,20 +67,10 @@ struct Plan {
 struct Cudnn {
   using Key = std::array<std::int64_t, 19>;
   std::mutex mutex;
-  Owned<cudnnHandle_t, cudnnDestroy> handle;
+  CudnnHandle handle;
   std::map<Key, Plan> plans;
 
-  explicit Cudnn(Device device) {
-    const std::size_t version = cudnnGetVersion();
-    require(version / 10000 == CUDNN_MAJOR,
-            "conv2d: shoal was built with cuDNN {}, but version {} is loaded. Check LD_LIBRARY_PATH.", CUDNN_VERSION,
-            version);
-    const Gpu& gpu = use_gpu(device);
-    cudnnHandle_t made = nullptr;
-    check_cudnn(cudnnCreate(&made), "cudnnCreate", device);
-    handle.reset(made);
-    check_cudnn(cudnnSetStream(made, gpu.stream().get()), "cudnnSetStream", device);
-  }
+  explicit Cudnn(Device device) : handle(make_cudnn_handle(device)) {}
 
   Plan& plan(Computed computed, const Tensor& input, const Tensor& weight, const Window& w) {
     const bool tf32 = get_tf32(), deterministic = get_deterministic();
@@ -244,6 +234,12 @@ bool cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight,
     return false;
   }
   if (try_cudnn(computed, x, weight, y, window)) return true;
+  if (x.dtype() == DType::bfloat16) {
+    warn(Warning::slow_convolution,
+         "conv2d: cuDNN has no bfloat16 algorithm for input {} and weight {} on {}, so they run in float32.", x.shape(),
+         weight.shape(), x.device());
+    return false;
+  }
   warn(Warning::slow_convolution,
        "conv2d: cuDNN has no algorithm for input {} and weight {} in {} on {}, so they run on a plain kernel, which is "
        "many times slower. CUDNN_LOGLEVEL_DBG=2 CUDNN_LOGDEST_DBG=stderr makes cuDNN say why.",

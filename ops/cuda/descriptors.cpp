@@ -74,15 +74,15 @@ Descriptors::Descriptors(const Shape& x_shape, const Shape& weight_shape, const 
               "cudnnSetFilter4dDescriptor", device);
 
   create(convolution, cudnnCreateConvolutionDescriptor, device);
-  check_cudnn(
-      cudnnSetConvolution2dDescriptor(convolution.get(), narrow(window.pad_y), narrow(window.pad_x),
-                                      narrow(window.stride_y), narrow(window.stride_x), narrow(window.dilation_y),
-                                      narrow(window.dilation_x), CUDNN_CROSS_CORRELATION, type),
-      "cudnnSetConvolution2dDescriptor", device);
+  check_cudnn(cudnnSetConvolution2dDescriptor(convolution.get(), narrow(window.pad_y), narrow(window.pad_x),
+                                              narrow(window.stride_y), narrow(window.stride_x),
+                                              narrow(window.dilation_y), narrow(window.dilation_x),
+                                              CUDNN_CROSS_CORRELATION, product_names(wide(dtype)).cudnn),
+              "cudnnSetConvolution2dDescriptor", device);
   check_cudnn(cudnnSetConvolutionGroupCount(convolution.get(), narrow(window.groups)), "cudnnSetConvolutionGroupCount",
               device);
-  check_cudnn(cudnnSetConvolutionMathType(convolution.get(), tf32 ? CUDNN_DEFAULT_MATH : names.cudnn_exact),
-              "cudnnSetConvolutionMathType", device);
+  const cudnnMathType_t math = tf32 && dtype == DType::float32 ? CUDNN_DEFAULT_MATH : names.cudnn_exact;
+  check_cudnn(cudnnSetConvolutionMathType(convolution.get(), math), "cudnnSetConvolutionMathType", device);
 
   int n = 0, c = 0, h = 0, w = 0;
   check_cudnn(cudnnGetConvolution2dForwardOutputDim(convolution.get(), x.get(), weight.get(), &n, &c, &h, &w),

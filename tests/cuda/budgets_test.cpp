@@ -28,7 +28,12 @@ struct Cost {
     return total;
   }
   std::int64_t calls() const { return calls_of({""}); }
-  std::int64_t launches() const { return calls_of({"cudaLaunch", "cublasGemm", "cudnnConvolution"}); }
+  std::int64_t library_calls() const {
+    const auto with_bias = log.calls.find("cublasLtMatmul");  // which also begins the names of other functions
+    return calls_of({"cublasGemm", "cudnnConvolution", "cudnnBackendExecute"}) +
+           (with_bias == log.calls.end() ? 0 : with_bias->second);
+  }
+  std::int64_t launches() const { return calls_of({"cudaLaunch"}) + library_calls(); }
   std::int64_t copies() const { return calls_of({"cudaMemcpy"}); }
   std::int64_t host_waits() const { return calls_of({"Synchronize", "cudaFree"}); }
   std::int64_t allocations() const { return calls_of({"cudaMalloc", "cudaHostAlloc"}); }
@@ -98,7 +103,9 @@ Job cnn() { return {nn::Sequential(models::Cnn()), randn({128, 1, 28, 28}), rand
 
 Job resnet18(std::int64_t replicas = 1) {
   const std::int64_t rows = 256 * replicas;
-  return {nn::Sequential(models::ResNet18()), randn({rows, 3, 224, 224}), randint(0, 1000, {rows})};
+  Job job{nn::Sequential(models::ResNet18()), randn({rows, 3, 224, 224}), randint(0, 1000, {rows})};
+  channels_last_(job.model.parameters());
+  return job;
 }
 
 const models::TransformerOptions gpt2_sizes{50'257, 1024, 768, 12, 12};
@@ -188,9 +195,31 @@ TEST_CASE("a step on one GPU stays under its ceilings, and neither copies, alloc
     CHECK(cost.launches() > 0);
     CHECK(cost.launches() <= each.launches);
     CHECK(cost.peak_megabytes <= each.peak_megabytes);
-    CHECK(cost.calls() - cost.launches() <= cost.calls_of({"cublasGemm", "cudnnConvolution"}));  // a cudaSetDevice each
+    // A library's call comes with a cudaSetDevice, and cuBLASLt's also with its bias's address.
+    CHECK(cost.calls() - cost.launches() - cost.calls_of({"DescSetAttribute"}) <= cost.library_calls());
     CHECK(cost.copies() + cost.allocations() + cost.host_waits() == 0);
   }
+}
+
+TEST_CASE("under Autocast, a step stays under its ceilings, and its products suit the tensor cores") {
+  const auto cost_of = [](const std::string& name, Job job) {
+    const Cost cost = steady(name + " under Autocast", gpus(1), [&] {
+      job.step([&] {
+        const Autocast autocast;
+        job.forward_backward();
+      });
+    });
+    CHECK(cost.copies() + cost.allocations() + cost.host_waits() == 0);
+    CHECK(cost.log.unaligned_products == 0);
+    return cost;
+  };
+  const Cost text = cost_of("GPT-2", gpt2());
+  CHECK(text.launches() <= 600);
+  CHECK(text.peak_megabytes <= 12'420);
+  CHECK(text.calls_of({"cudnnBackendExecute"}) == 2 * gpt2_sizes.layers);
+  const Cost images = cost_of("ResNet-18", resnet18());
+  CHECK(images.launches() <= 293);
+  CHECK(images.peak_megabytes <= 3030);
 }
 
 TEST_CASE("clipping waits for the GPU once, or not at all if the norm stays there") {

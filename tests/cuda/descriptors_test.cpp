@@ -23,7 +23,7 @@ TEST_CASE("cuDNN works out the output shape that conv2d does") {
 }
 
 TEST_CASE("cuDNN reads memory with the strides that it is promised, and without TF32 unless asked") {
-  for (const DType dtype : {DType::float32, DType::float64}) {
+  for (const DType dtype : {DType::float32, DType::float64, DType::bfloat16}) {
     for (const bool tf32 : {false, true}) {
       const Descriptors described({2, 3, 5, 7}, {4, 3, 1, 1}, {1, 1, 1, 1, 0, 0}, dtype, tf32, "cuda:0");
       cudnnDataType_t type{};
@@ -31,7 +31,9 @@ TEST_CASE("cuDNN reads memory with the strides that it is promised, and without 
       REQUIRE(cudnnGetTensor4dDescriptor(described.x.get(), &type, &size, &size, &size, &size, &n, &c, &h, &w) ==
               CUDNN_STATUS_SUCCESS);
       CHECK(Shape{n, c, h, w} == detail::cudnn_strides({2, 3, 5, 7}, dtype));
-      CHECK(type == (dtype == DType::float32 ? CUDNN_DATA_FLOAT : CUDNN_DATA_DOUBLE));
+      CHECK(type == (dtype == DType::bfloat16  ? CUDNN_DATA_BFLOAT16
+                     : dtype == DType::float32 ? CUDNN_DATA_FLOAT
+                                               : CUDNN_DATA_DOUBLE));
       cudnnMathType_t math{};
       REQUIRE(cudnnGetConvolutionMathType(described.convolution.get(), &math) == CUDNN_STATUS_SUCCESS);
       CHECK((math == CUDNN_FMA_MATH) == (dtype == DType::float32 && !tf32));

@@ -38,6 +38,7 @@ class Layouts(unittest.TestCase):
             cudart="site/nvidia/cu13/lib/libcudart.so.13",
             cudnn="site/nvidia/cudnn/lib/libcudnn.so.9",
             cudnn_include="site/nvidia/cudnn/include/cudnn.h",
+            frontend_include="site/include/cudnn_frontend.h",
             nccl="site/nvidia/nccl/lib/libnccl.so.2",
         )
         self.nvcc("site/nvidia/cu13/bin/nvcc", "site/nvidia/cu13")

@@ -9,7 +9,8 @@ test('gpu-check', python, args: ['-B', files('gpu_check_test.py')], suite: 'scri
 
 gpu_programs = {}
 if have_cuda or simulate
-  gpu_programs += {'backend': executable('test_cuda_backend', 'backend_test.cpp', dependencies: test_deps, kwargs: light)}
+  gpu_programs += {'backend': executable('test_cuda_backend', 'backend_test.cpp', 'products_test.cpp',
+    dependencies: test_deps, kwargs: light)}
   foreach name : device_suites
     gpu_programs += {name: test_programs[name]}
   endforeach
@@ -55,8 +56,9 @@ endif
 on_fibers = ['-fno-sanitize=all']
 stand_in_threads = static_library('stand_in_threads', 'stand_in/threads.cpp', cpp_args: on_fibers,
   include_directories: root, dependencies: cuda_headers, pic: true)
-stand_in = shared_library('stand_in', 'stand_in/cublas.cpp', 'stand_in/cudart.cpp', 'stand_in/cudnn.cpp',
-  'stand_in/machine.cpp', 'stand_in/nccl.cpp', 'stand_in/nvtx.cpp', link_whole: stand_in_threads,
+stand_in = shared_library('stand_in', 'stand_in/attention.cpp', 'stand_in/cublas.cpp', 'stand_in/cublas_lt.cpp',
+  'stand_in/cudart.cpp', 'stand_in/cudnn.cpp', 'stand_in/machine.cpp', 'stand_in/nccl.cpp', 'stand_in/nvtx.cpp',
+  link_whole: stand_in_threads,
   include_directories: root, dependencies: [cuda_headers, fmt_dep, threads_dep], override_options: ['optimization=1'])
 stand_in_deps = [test_deps, cuda_headers, declare_dependency(link_with: stand_in)]
 
@@ -76,9 +78,21 @@ logging_runtime = shared_library('logging_runtime', 'logging/log.cpp', include_d
 logging_plugin = shared_library('shoal_cuda_logging', objects: simulated_plugin.extract_all_objects(recursive: false),
   link_whole: cuda_host_code, link_with: logging_runtime, dependencies: [shoal_dep, fmt_dep])
 test('budgets',
-  executable('test_cuda_budgets', 'budgets_test.cpp', dependencies: test_deps, link_with: logging_runtime, kwargs: light),
+  executable('test_cuda_budgets', 'budgets_test.cpp', dependencies: [test_deps, cuda_headers],
+    link_with: logging_runtime, kwargs: light),
   env: {'SHOAL_CUDA_PLUGIN': logging_plugin.full_path(), 'SHOAL_TEST_DEVICES': 'cuda:0'}, depends: logging_plugin,
   suite: 'simulated', timeout: 600)
+
+if have_frontend and 'driver_stub' in toolkit
+  problems = executable('attention_problems', 'attention_problems.cpp', dependencies: [shoal_dep, cuda_headers],
+    link_with: logging_runtime, kwargs: light)
+  test('cudnn_verdict',
+    executable('test_cudnn_verdict', 'cudnn_verdict_test.cpp', dependencies: [test_deps, cuda_headers],
+      link_with: attention_graphs, link_args: cuda_libraries, build_rpath: cuda_rpath, kwargs: light),
+    env: {'SHOAL_ATTENTION_PROBLEMS': problems.full_path(), 'SHOAL_DRIVER_STUB': toolkit['driver_stub'],
+      'SHOAL_CUDA_PLUGIN': logging_plugin.full_path()},
+    depends: [problems, logging_plugin], suite: 'no_gpu', timeout: 300)
+endif
 
 on_stand_in = {'SHOAL_CUDA_PLUGIN': simulated_plugin.full_path()}
 simulated = {'suite': 'simulated', 'depends': simulated_plugin, 'timeout': 600}
@@ -89,6 +103,8 @@ test('stand_in_descriptors',
   kwargs: simulated)
 test('counted', executable('test_cuda_counted', 'counted_test.cpp', dependencies: stand_in_deps, kwargs: light),
   env: on_stand_in + {'NVTX_INJECTION64_PATH': stand_in.full_path()}, kwargs: simulated)
+test('libraries', executable('test_cuda_libraries', 'libraries_test.cpp', dependencies: stand_in_deps, kwargs: light),
+  env: on_stand_in, kwargs: simulated)
 test('nccl', executable('test_nccl', 'nccl_test.cpp', dependencies: stand_in_deps, kwargs: light),
   env: on_stand_in, kwargs: simulated)
 

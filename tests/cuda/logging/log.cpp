@@ -1,6 +1,7 @@
 // The functions of the four libraries. Each counts itself, and fills in what its caller reads.
 #include "tests/cuda/logging/log.h"
 
+#include <cublasLt.h>
 #include <cublas_v2.h>
 #include <cudnn.h>
 #include <nccl.h>
@@ -71,6 +72,13 @@ bool set_pending(cudaEvent_t event, bool pending) {
   return pending ? !events.insert(event).second : events.erase(event) != 0;  // whether it was
 }
 
+Success multiply(const char* function, cudaDataType type, std::int64_t leading_dimensions) {
+  count(function);
+  const std::lock_guard lock(mutex);
+  if (type == CUDA_R_16BF && leading_dimensions % 8 != 0) ++the_log.unaligned_products;
+  return {};
+}
+
 // No offers, so the caller takes its fallback, which needs no workspace.
 Success search(const char* function, int* found) { return give(function, found, 0); }
 
@@ -79,6 +87,17 @@ Success search(const char* function, int* found) { return give(function, found, 
 logging::Log logging::take_log() {
   const std::lock_guard lock(mutex);
   return std::exchange(the_log, {});
+}
+
+shoal::detail::AttentionGraph shoal::detail::build_attention_graph(cudnnHandle_t /*handle*/,
+                                                                   const AttentionProblem& problem) {
+  count(__func__);
+  return {.run = [problem](std::span<void* const> /*data*/, void* /*workspace*/) {
+    count("cudnnBackendExecute");
+    const std::lock_guard lock(mutex);
+    the_log.attention_problems.insert(problem);
+    return std::string();
+  }};
 }
 
 // The kernels are the simulated plug-in's, which launch through the stand-in's interface. None of them ever runs.
@@ -101,6 +120,7 @@ cudaError_t cudaDeviceGetPCIBusId(char* id, int size, int device) {
   std::snprintf(id, static_cast<std::size_t>(size), "%d", device);
   return count(__func__);
 }
+cudaError_t cudaDeviceGetAttribute(int* major, cudaDeviceAttr, int) { return give(__func__, major, 9); }
 cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return give(__func__, can, 1); }
 cudaError_t cudaDeviceEnablePeerAccess(int, unsigned) { return count(__func__); }
 cudaError_t cudaMalloc(void** block, size_t bytes) { return make(__func__, block, bytes); }
@@ -138,12 +158,46 @@ const char* cublasGetStatusString(cublasStatus_t) { return ""; }
 cublasStatus_t cublasCreate(Blas* handle) { return make(__func__, handle); }
 cublasStatus_t cublasDestroy(Blas) { return count(__func__); }
 cublasStatus_t cublasSetStream(Blas, cudaStream_t) { return count(__func__); }
+cublasStatus_t cublasSetMathMode(Blas, cublasMath_t) { return count(__func__); }
 cublasStatus_t cublasGemmEx_64(Blas, Transpose, Transpose, int64_t, int64_t, int64_t, const void*, const void*,
-    cudaDataType, int64_t, const void*, cudaDataType, int64_t, const void*, void*, cudaDataType, int64_t,
-    cublasComputeType_t, cublasGemmAlgo_t) { return count(__func__); }
+    cudaDataType type, int64_t a, const void*, cudaDataType, int64_t b, const void*, void*, cudaDataType, int64_t c,
+    cublasComputeType_t, cublasGemmAlgo_t) { return multiply(__func__, type, a | b | c); }
 cublasStatus_t cublasGemmStridedBatchedEx_64(Blas, Transpose, Transpose, int64_t, int64_t, int64_t, const void*,
-    const void*, cudaDataType, int64_t, long long, const void*, cudaDataType, int64_t, long long, const void*, void*,
-    cudaDataType, int64_t, long long, int64_t, cublasComputeType_t, cublasGemmAlgo_t) { return count(__func__); }
+    const void*, cudaDataType type, int64_t a, long long, const void*, cudaDataType, int64_t b, long long, const void*,
+    void*, cudaDataType, int64_t c, long long, int64_t, cublasComputeType_t, cublasGemmAlgo_t) {
+  return multiply(__func__, type, a | b | c);
+}
+
+using Lt = cublasLtHandle_t;
+using Product = cublasLtMatmulDesc_t;
+using Layout = cublasLtMatrixLayout_t;
+using Wishes = cublasLtMatmulPreference_t;
+cublasStatus_t cublasLtCreate(Lt* handle) { return make(__func__, handle); }
+cublasStatus_t cublasLtDestroy(Lt) { return count(__func__); }
+cublasStatus_t cublasLtMatmulDescCreate(Product* made, cublasComputeType_t, cudaDataType) { return make(__func__, made); }
+cublasStatus_t cublasLtMatmulDescDestroy(Product) { return count(__func__); }
+cublasStatus_t cublasLtMatmulDescSetAttribute(Product, cublasLtMatmulDescAttributes_t, const void*, size_t) {
+  return count(__func__);
+}
+cublasStatus_t cublasLtMatrixLayoutCreate(Layout* made, cudaDataType type, uint64_t, uint64_t, int64_t leading) {
+  return give(__func__, made, new cublasLtMatrixLayoutOpaque_t{{type, static_cast<uint64_t>(leading)}});
+}
+cublasStatus_t cublasLtMatrixLayoutDestroy(Layout layout) { return destroy(__func__, layout); }
+cublasStatus_t cublasLtMatmulPreferenceCreate(Wishes* made) { return make(__func__, made); }
+cublasStatus_t cublasLtMatmulPreferenceDestroy(Wishes) { return count(__func__); }
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(Wishes, cublasLtMatmulPreferenceAttributes_t, const void*, size_t) {
+  return count(__func__);
+}
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(Lt, Product, Layout, Layout, Layout, Layout, Wishes, int,
+    cublasLtMatmulHeuristicResult_t* best, int* found) {
+  *best = {};
+  return give(__func__, found, 1);
+}
+cublasStatus_t cublasLtMatmul(Lt, Product, const void*, const void*, Layout a, const void*, Layout b, const void*,
+    const void*, Layout, void*, Layout d, const cublasLtMatmulAlgo_t*, void*, size_t, cudaStream_t) {
+  return multiply(__func__, static_cast<cudaDataType>(a->data[0]),
+      static_cast<int64_t>(a->data[1] | b->data[1] | d->data[1]));
+}
 
 using Dnn = cudnnHandle_t;
 using Image = cudnnTensorDescriptor_t;

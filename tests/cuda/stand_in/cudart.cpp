@@ -140,6 +140,14 @@ cudaError_t cudaDeviceGetPCIBusId(char* pciBusId, int len, int device) {
   return call("cudaDeviceGetPCIBusId", [&](Lock&) { return exists(device) ? cudaSuccess : cudaErrorInvalidDevice; });
 }
 
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
+  return call("cudaDeviceGetAttribute", [&](Lock&) {
+    if (attr != cudaDevAttrComputeCapabilityMajor) return cudaErrorInvalidValue;
+    *value = device == machine().settings.old_device ? 7 : 8;
+    return exists(device) ? cudaSuccess : cudaErrorInvalidDevice;
+  });
+}
+
 cudaError_t cudaDeviceCanAccessPeer(int* canAccessPeer, int device, int peerDevice) {
   *canAccessPeer = can_reach(device, peerDevice) ? 1 : 0;
   return call("cudaDeviceCanAccessPeer",

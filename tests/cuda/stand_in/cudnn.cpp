@@ -7,8 +7,11 @@
 #include <cstring>
 #include <tuple>
 
+#include "engine/bfloat16.h"
 #include "tests/cuda/stand_in/machine.h"
 
+using shoal::detail::BFloat16;
+using shoal::detail::Wide;
 using stand_in::current_device;
 using stand_in::machine;
 using stand_in::refuse;
@@ -28,7 +31,9 @@ struct cudnnTensorStruct {
                                        : ((image * h + y) * w + x) * c + channel;
   }
   std::size_t elements() const { return static_cast<std::size_t>(n * c * h * w); }
-  std::size_t bytes() const { return elements() * (type == CUDNN_DATA_FLOAT ? 4 : 8); }
+  std::size_t bytes() const {
+    return elements() * (type == CUDNN_DATA_BFLOAT16 ? 2 : type == CUDNN_DATA_FLOAT ? 4 : 8);
+  }
 };
 
 struct cudnnFilterStruct : cudnnTensorStruct {};
@@ -63,8 +68,9 @@ constexpr std::array<Algorithm, 4> algorithms{{{2, CUDNN_STATUS_NOT_SUPPORTED, 0
                                                {0, CUDNN_STATUS_SUCCESS, 2048},
                                                {1, CUDNN_STATUS_SUCCESS, 1024}}};
 
-const Algorithm* usable(int number) {
-  if (machine().settings.no_algorithm) return nullptr;
+const Algorithm* usable(int number, cudnnDataType_t type) {
+  const stand_in::Settings& settings = machine().settings;
+  if (settings.no_algorithm || (settings.no_bfloat16_algorithm && type == CUDNN_DATA_BFLOAT16)) return nullptr;
   const auto* found = std::ranges::find(algorithms, number, &Algorithm::number);
   return found != algorithms.end() && found->status == CUDNN_STATUS_SUCCESS ? found : nullptr;
 }
@@ -77,7 +83,11 @@ struct Problem {
     const auto stream = machine().stream(handle->stream);
     if (handle->device != current_device()) return "the handle is not of the current device";
     if (!stream || stream->device != handle->device) return "the stream is not of the handle's device";
-    if (x.type != w.type || x.type != y.type || x.type != convolution.type) return "the types differ";
+    const bool bfloat16 = x.type == CUDNN_DATA_BFLOAT16;  // is computed in float
+    if (x.type != w.type || x.type != y.type || convolution.type != (bfloat16 ? CUDNN_DATA_FLOAT : x.type))
+      return "the types differ";
+    if (bfloat16 && handle->device == machine().settings.old_device) return "bfloat16 before sm_80";
+    if (bfloat16 && convolution.math == CUDNN_FMA_MATH) return "bfloat16 is kept off the tensor cores";
     if (x.format != w.format || x.format != y.format) return "the layouts differ, which few algorithms support";
     if (x.format == CUDNN_TENSOR_NHWC && x.type == CUDNN_DATA_DOUBLE) return "NHWC in double is not supported";
     if (x.c != w.c * convolution.groups || w.n % convolution.groups != 0) return "the channels do not fit the groups";
@@ -113,19 +123,19 @@ struct Problem {
 template <Pass pass, class T>
 std::function<void()> loop(const Problem& problem, std::array<const void*, 3> data, const void* alpha, const void* beta,
                            std::int64_t start) {
-  return [=, alpha = *static_cast<const T*>(alpha), beta = *static_cast<const T*>(beta)] {
+  return [=, alpha = *static_cast<const Wide<T>*>(alpha), beta = *static_cast<const Wide<T>*>(beta)] {
     const bool tf32 = sizeof(T) == 4 && problem.convolution.math != CUDNN_FMA_MATH;
     std::vector<double> sums(std::array{problem.x, problem.w, problem.y}[pass].elements());
     problem.each_term(start, [&](const std::array<std::int64_t, 3>& at) {
       const auto load = [&](int which) -> double {
-        const T value = static_cast<const T*>(data[which])[at[which]];
+        const Wide<T> value = static_cast<const T*>(data[which])[at[which]];
         return tf32 ? stand_in::to_tf32(static_cast<float>(value)) : value;
       };
       sums[at[pass]] += load((pass + 1) % 3) * load((pass + 2) % 3);
     });
     T* out = static_cast<T*>(const_cast<void*>(data[pass]));
     for (std::size_t i = 0; i < sums.size(); ++i)
-      out[i] = static_cast<T>(alpha * sums[i] + (beta == 0 ? 0 : beta * out[i]));
+      out[i] = T(static_cast<Wide<T>>(alpha * sums[i] + (beta == 0 ? 0 : beta * out[i])));
   };
 }
 
@@ -136,7 +146,7 @@ cudnnStatus_t convolve(cudnnHandle_t handle, const Problem& problem, std::array<
   const auto invalid = [](const char* why) { return refuse(CUDNN_STATUS_BAD_PARAM, "cudnnConvolution", why); };
   if (const char* why = problem.objection(handle)) return invalid(why);
   if (machine().settings.cudnn_status != 0) return static_cast<cudnnStatus_t>(machine().settings.cudnn_status);
-  const Algorithm* algorithm = usable(number);
+  const Algorithm* algorithm = usable(number, problem.x.type);
   if (algorithm == nullptr) return CUDNN_STATUS_NOT_SUPPORTED;
   const auto owns = [&](const void* first, std::size_t bytes) { return machine().owns(handle->device, first, bytes); };
   if (workspace_bytes < algorithm->workspace || !owns(workspace, workspace_bytes))
@@ -148,8 +158,9 @@ cudnnStatus_t convolve(cudnnHandle_t handle, const Problem& problem, std::array<
   // As atomic additions would, it adds in another order each time.
   const std::int64_t start = number == 0 && pass != forward ? ++machine().counts.unrepeatable_convolutions : 0;
   if (number == machine().settings.slow_algorithm) machine().stream(handle->stream)->slow_milliseconds += 1e6;
-  const auto compute =
-      (problem.x.type == CUDNN_DATA_FLOAT ? loop<pass, float> : loop<pass, double>)(problem, data, alpha, beta, start);
+  auto* typed_loop = problem.x.type == CUDNN_DATA_FLOAT ? loop<pass, float> : loop<pass, double>;
+  if (problem.x.type == CUDNN_DATA_BFLOAT16) typed_loop = loop<pass, BFloat16>;
+  const auto compute = typed_loop(problem, data, alpha, beta, start);
   machine().enqueue(*machine().stream(handle->stream), {.name = "cudnnConvolution", .run = [=] {
                                                           std::memset(workspace, 0xFF, algorithm->workspace);
                                                           compute();
@@ -174,10 +185,10 @@ cudnnStatus_t search(Pass pass, cudnnHandle_t handle, const Problem& problem, in
   return CUDNN_STATUS_SUCCESS;
 }
 
-cudnnStatus_t workspace_size(int number, std::size_t* bytes) {
+cudnnStatus_t workspace_size(int number, cudnnDataType_t type, std::size_t* bytes) {
   const std::lock_guard lock(machine().mutex);
-  if (usable(number) == nullptr) return CUDNN_STATUS_NOT_SUPPORTED;
-  *bytes = usable(number)->workspace;
+  if (usable(number, type) == nullptr) return CUDNN_STATUS_NOT_SUPPORTED;
+  *bytes = usable(number, type)->workspace;
   return CUDNN_STATUS_SUCCESS;
 }
 
@@ -215,6 +226,11 @@ cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
 
 cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t streamId) {
   handle->stream = streamId;
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnGetStream(cudnnHandle_t handle, cudaStream_t* streamId) {
+  *streamId = handle->stream;
   return CUDNN_STATUS_SUCCESS;
 }
 
@@ -302,17 +318,17 @@ cudnnStatus_t cudnnGetConvolutionBackwardFilterAlgorithm_v7(Handle handle, Image
   return search(backward_filter, handle, {*x, *w, *y, *c}, wanted, found, results);
 }
 
-cudnnStatus_t cudnnGetConvolutionForwardWorkspaceSize(Handle, Image, Filter, Convolution, Image,
+cudnnStatus_t cudnnGetConvolutionForwardWorkspaceSize(Handle, Image, Filter w, Convolution, Image,
                                                       cudnnConvolutionFwdAlgo_t algo, size_t* bytes) {
-  return workspace_size(algo, bytes);
+  return workspace_size(algo, w->type, bytes);
 }
-cudnnStatus_t cudnnGetConvolutionBackwardDataWorkspaceSize(Handle, Filter, Image, Convolution, Image,
+cudnnStatus_t cudnnGetConvolutionBackwardDataWorkspaceSize(Handle, Filter w, Image, Convolution, Image,
                                                            cudnnConvolutionBwdDataAlgo_t algo, size_t* bytes) {
-  return workspace_size(algo, bytes);
+  return workspace_size(algo, w->type, bytes);
 }
-cudnnStatus_t cudnnGetConvolutionBackwardFilterWorkspaceSize(Handle, Image, Image, Convolution, Filter,
+cudnnStatus_t cudnnGetConvolutionBackwardFilterWorkspaceSize(Handle, Image, Image, Convolution, Filter w,
                                                              cudnnConvolutionBwdFilterAlgo_t algo, size_t* bytes) {
-  return workspace_size(algo, bytes);
+  return workspace_size(algo, w->type, bytes);
 }
 
 cudnnStatus_t cudnnConvolutionForward(Handle handle, const void* alpha, Image x, const void* x_data, Filter w,

@@ -14,6 +14,7 @@
 #include <tuple>
 #include <utility>
 
+#include "engine/bfloat16.h"
 #include "tests/cuda/stand_in/machine.h"
 
 using stand_in::current_device;
@@ -64,7 +65,9 @@ namespace {
 thread_local int group_depth = 0;
 thread_local std::set<ncclComm_t> grouped;
 
-std::size_t size_of(ncclDataType_t type) { return type == ncclUint8 ? 1 : type == ncclFloat32 ? 4 : 8; }
+std::size_t size_of(ncclDataType_t type) {
+  return type == ncclUint8 ? 1 : type == ncclBfloat16 ? 2 : type == ncclFloat32 ? 4 : 8;
+}
 
 template <class T>
 void reduce_as(const Meeting& meeting, ncclRedOp_t op, std::size_t first, std::size_t count, void* out) {
@@ -73,7 +76,7 @@ void reduce_as(const Meeting& meeting, ncclRedOp_t op, std::size_t first, std::s
     for (const auto& [rank, bytes] : meeting.given) {
       T value;
       std::memcpy(&value, &bytes[(first + i) * sizeof(T)], sizeof(T));
-      if (rank == 0 || (op != ncclSum && std::isnan(total)))  // NCCL uses fmax and fmin, which drop NaN
+      if (rank == 0 || (op != ncclSum && std::isnan(+total)))  // NCCL uses fmax and fmin, which drop NaN
         total = value;
       else if (op == ncclSum)
         total = static_cast<T>(total + value);
@@ -87,6 +90,7 @@ void reduce_as(const Meeting& meeting, ncclRedOp_t op, std::size_t first, std::s
 auto reduce(ncclDataType_t type) {
   if (type == ncclUint8) return reduce_as<std::uint8_t>;
   if (type == ncclInt64) return reduce_as<std::int64_t>;
+  if (type == ncclBfloat16) return reduce_as<shoal::detail::BFloat16>;  // rounds at each rank, as a ring does
   return type == ncclFloat32 ? reduce_as<float> : reduce_as<double>;
 }
 
@@ -109,7 +113,7 @@ const char* objection(const Request& request, const ncclComm& comm, const stand_
   if (comm.clique->one_thread && group_depth == 0) return "deadlock: one thread drives several ranks outside a group";
   if (stream == nullptr || stream->device != comm.device) return "the stream is not of the communicator's device";
   if (request.root < 0 || request.root >= comm.clique->size) return "no such rank";
-  if (!std::set{ncclUint8, ncclInt64, ncclFloat32, ncclFloat64}.contains(request.type) ||
+  if (!std::set{ncclUint8, ncclInt64, ncclBfloat16, ncclFloat32, ncclFloat64}.contains(request.type) ||
       !std::set{ncclSum, ncclMax, ncclMin}.contains(request.op)) {
     return "a type or an operation that is not simulated";
   }

@@ -30,6 +30,13 @@ struct Counts {
   std::int64_t launches = 0;
   std::int64_t direct_peer_copies = 0;  // these two once they have run
   std::int64_t staged_peer_copies = 0;
+  std::int64_t products = 0;  // by cuBLAS or cuBLASLt
+  std::int64_t bfloat16_products = 0;
+  std::int64_t unaligned_products = 0;  // of those, with a matrix whose lines do not all start at 16 bytes
+  std::int64_t product_searches = 0;
+  std::int64_t attention_graphs = 0;
+  std::int64_t attention_passes = 0;
+  std::int64_t unrepeatable_attention_passes = 0;
   std::int64_t algorithm_searches = 0;
   std::int64_t convolutions = 0;
   std::int64_t unrepeatable_convolutions = 0;
@@ -52,6 +59,10 @@ struct Settings {
   bool peer_lost = false;                        // collectives never finish, and NCCL reports a remote error
   std::chrono::milliseconds late_launch{0};      // by how much the last rank's NCCL calls are delayed
   bool no_algorithm = false;                     // cuDNN supports no convolution
+  bool no_bfloat16_algorithm = false;            // or none in bfloat16
+  bool no_bias_algorithm = false;                // cuBLASLt's heuristic finds nothing
+  bool attention_fails = false;                  // when a graph is run
+  int old_device = -1;                           // is an sm_75, which has no bfloat16; the others are sm_89
   int cudnn_status = 0;                          // if not 0, what every convolution returns
   int slow_algorithm = 1;                        // of cuDNN's 0 and 1, the one that events time as the slower
   bool queries_held = false;                     // cudaEventQuery does not return until NCCL is aborted
