@@ -19,6 +19,7 @@ class Report(unittest.TestCase):
         self.gpus(2)
         for tool in ("bin/meson", "bin/ninja", "bin/compute-sanitizer"):
             self.script(tool, "")
+        self.script("build/tests/cuda/test_cuda_backend", "")
         self.script("build/shoal-run", "echo 2 ranks over NCCL")
         for bench in ("workloads", "large_ops"):
             self.script(f"build/bench/{bench}", """echo '{"us": 5}'""")
@@ -82,6 +83,21 @@ class Report(unittest.TestCase):
             (call,) = self.calls(f"compute-sanitizer --tool={tool}")
             (name,) = re.findall(r"test_cuda_backend --test-case=(.+)\*", call)
             self.assertIn(f'TEST_CASE("{name}', (ROOT / "tests/cuda/backend_test.cpp").read_text())
+
+    def test_the_headline_says_if_attention_was_not_fused(self) -> None:
+        self.script("build/tests/cuda/test_cuda_backend", "echo shoal: note: attention runs on slower kernels. >&2")
+        self.assertEqual(self.check(), "# gpu-check: not run: fused attention")
+        (name,) = re.findall(r"--test-case=(.+)\*", self.calls("test_cuda_backend")[0])
+        self.assertIn(f'TEST_CASE("{name}', (ROOT / "tests/cuda/products_test.cpp").read_text())
+
+    def test_the_large_models_are_timed_under_autocast_and_a_miss_is_in_the_headline(self) -> None:
+        times = """case $1$SHOAL_FUSED_ATTENTION in gpt2_124m) us=19 ;; *0) us=77 ;; *) us=5 ;; esac"""
+        self.script("build/bench/workloads", times + """\necho '{"us":' $us '}'""")
+        self.assertEqual(self.check(), "# gpu-check: slower than the target: gpt2_124m --bf16")
+        report = (self.root / "build/gpu-report.md").read_text()
+        self.assertIn("| resnet18_224 --bf16 | 5.0 | 20.0 | 4.00 | 1.2 |", report)
+        self.assertIn("| gpt2_124m --bf16, attention unfused | 77.0 |", report)
+        self.assertTrue(self.calls("workloads resnet18_224 --bf16 --devices cuda:0"))
 
     def test_a_filter_that_matches_no_test_is_a_failure(self) -> None:
         self.script("bin/compute-sanitizer", "echo '[doctest] test cases: 0 | 0 passed | 0 failed | 9 skipped'")
