@@ -1,6 +1,7 @@
 #include "ops/matmul.h"
 
 #include <array>
+#include <tuple>
 
 #include "engine/autograd/formula.h"
 #include "ops/convert.h"
@@ -68,29 +69,17 @@ Tensor recorded_product(const Op& op, const Tensor& a, const Tensor& b) {
                 }));
 }
 
-// The first `size` entries along a dimension, outside the graph.
-Tensor leading(const Tensor& x, int dim, std::int64_t size) {
-  return x.size(dim) == size ? x : view(x, with_size(x.shape(), dim, size), strides(x));
-}
-
-// The matrix with zeros after each row, outside the graph.
-Tensor with_columns(const Tensor& x, std::int64_t columns) {
-  if (x.size(1) == columns) return x;
-  Tensor out = empty({x.size(0), columns}, x);
-  copy_into(leading(out, 1, x.size(1)), x);
-  fill(view(out, {x.size(0), columns - x.size(1)}, strides(out), x.size(1)), 0);
-  return out;
+// `size` entries along a dimension, outside the graph.
+Tensor part(const Tensor& x, int dim, std::int64_t first, std::int64_t size) {
+  return x.size(dim) == size ? x : view(x, with_size(x.shape(), dim, size), strides(x), first * strides(x)[dim]);
 }
 
 // The gradient of a layer's weights. With micro-batches it is added straight to what they have accumulated.
 Tensor weight_gradient(const Node& node, const Tensor& grad, const Tensor& x) {
   const Tensor a = transposed(grad);
-  const Slot& weight = node.slot_of(1);
-  const auto add = [&](const Tensor& sum) {
-    kernels(x.device()).add_matmul(sum, leading(a, 0, weight.shape[0]), as_matrices(x));
-  };
-  if (a.numel() != 0 && x.numel() != 0 && add_to_leaf(node, 1, add)) return {};
-  return leading(product(a, x, {}, weight.dtype), 0, weight.shape[0]);
+  const auto add = [&](const Tensor& sum) { kernels(x.device()).add_matmul(sum, a, as_matrices(x)); };
+  return a.numel() != 0 && x.numel() != 0 && add_to_leaf(node, 1, add) ? Tensor()
+                                                                       : product(a, x, {}, node.slot_of(1).dtype);
 }
 
 // How many outputs a GPU computes for a layer under Autocast. Its fast kernels need rows that start at multiples of 16
@@ -127,12 +116,37 @@ std::array<Tensor, 3> operands(const Tensor& x, const Tensor& weight, const Tens
   return all;
 }
 
+// The gradients of the input and weight of a layer that was padded to `outputs`. `grad` may be the step's largest
+// tensor, so it is padded a quarter at a time, unless that is small beside the weight.
+std::pair<Tensor, Tensor> padded_gradients(const Tensor& grad, const Node& node, const Tensor& x, const Tensor& w,
+                                           std::int64_t outputs) {
+  const std::int64_t rows = grad.size(0), used = grad.size(1), inputs = (node.needs(0) ? w : x).size(1);
+  const std::int64_t block = std::min(rows, std::max((rows + 3) / 4, inputs));
+  const Tensor padded = empty({block, outputs}, grad);
+  fill(part(padded, 1, used, outputs - used), 0);
+  const auto room = [&](std::size_t i, std::int64_t height) {
+    return node.needs(i) ? empty({height, inputs}, node.slot_of(i).dtype, grad.device()) : Tensor();
+  };
+  const Tensor x_grad = room(0, rows), w_grad = room(1, outputs);
+  const Kernels& k = kernels(grad.device());
+  for (std::int64_t first = 0; first < rows; first += block) {
+    const std::int64_t count = std::min(block, rows - first);
+    const Tensor g = part(padded, 0, 0, count);
+    copy_into(part(g, 1, 0, used), part(grad, 0, first, count));
+    if (node.needs(0)) k.matmul(part(x_grad, 0, first, count), g, w, {});
+    if (!node.needs(1)) continue;
+    const Tensor a = transposed(g), b = as_matrices(part(x, 0, first, count));
+    first == 0 ? k.matmul(w_grad, a, b, {}) : k.add_matmul(w_grad, a, b);
+  }
+  return {x_grad, node.needs(1) ? part(w_grad, 0, 0, used) : Tensor()};
+}
+
 // linear's gradients as recorded ops. `x` and `w` are the operands, which Autocast may have rounded.
 Gradients recorded_linear_gradients(const Tensor& grad, const Node& node, const Tensor& x, const Tensor& w) {
   const auto input = [&](std::size_t i, const Tensor& value) {
     return node.inputs[i].node ? node.input(i, converted(value, node.slot_of(i).dtype)).to(value.dtype()) : value;
   };
-  Gradients grads{node.needs(0) ? matmul(grad, input(1, leading(w, 0, grad.size(1)))) : Tensor(),
+  Gradients grads{node.needs(0) ? matmul(grad, input(1, part(w, 0, 0, grad.size(1)))) : Tensor(),
                   node.needs(1) ? matmul(grad.transpose(0, 1), input(0, x)) : Tensor(),
                   node.needs(2) ? wide_sum(grad, 0) : Tensor()};
   for (std::size_t i = 0; i < grads.size(); ++i) {
@@ -199,13 +213,19 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
   // Autocast's casts are not recorded, so that float32 gradients come straight from the products, unrounded.
   const auto [rows, w, b] = operands(x, weight, bias);
   const Tensor out = differentiable(op.record(
-      as_contiguous(leading(product(rows, transposed(w), b), 1, weight.size(0))), {x, weight, bias},
+      as_contiguous(part(product(rows, transposed(w), b), 1, 0, weight.size(0))), {x, weight, bias},
       [x = saved_for(weight, rows), outputs = w.size(0), w = saved_for(x, w)](const Tensor& grad, const Node& node) {
         if (creating_graph()) return recorded_linear_gradients(grad, node, *x, *w);
-        const Tensor g = as_matrices(grad), padded = with_columns(g, outputs);
-        return Gradients{node.needs(0) ? product(padded, *w, {}, node.slot_of(0).dtype) : Tensor(),
-                         node.needs(1) ? weight_gradient(node, padded, *x) : Tensor(),
-                         node.needs(2) ? wide_sum(g, 0).to(node.slot_of(2).dtype) : Tensor()};
+        const Tensor g = as_matrices(grad);
+        Gradients grads(3);
+        if (outputs == g.size(1)) {
+          if (node.needs(0)) grads[0] = product(g, *w, {}, node.slot_of(0).dtype);
+          if (node.needs(1)) grads[1] = weight_gradient(node, g, *x);
+        } else if (node.needs(0) || node.needs(1)) {
+          std::tie(grads[0], grads[1]) = padded_gradients(g, node, *x, *w, outputs);
+        }
+        if (node.needs(2)) grads[2] = wide_sum(g, 0).to(node.slot_of(2).dtype);
+        return grads;
       }));
   if (impl(x).batch.dim() == 0 && impl(weight).batch.dim() == 0) mark_nonlinear(out, op.name());
   return input.dim() == 2 ? out : unflattened(out, input);

@@ -187,9 +187,9 @@ TEST_CASE("a step on one GPU stays under its ceilings, and neither copies, alloc
     std::int64_t launches;
     double peak_megabytes;
   };
-  for (const Ceiling& each : {Ceiling{"regression", regression, 10, 7.6}, Ceiling{"CNN", cnn, 42, 41},
-                              Ceiling{"ResNet-18", [] { return resnet18(); }, 297, 5700},
-                              Ceiling{"GPT-2", [] { return gpt2(); }, 792, 18'100}}) {
+  for (const Ceiling& each : {Ceiling{"regression", regression, 9, 7.6}, Ceiling{"CNN", cnn, 39, 41},
+                              Ceiling{"ResNet-18", [] { return resnet18(); }, 246, 5700},
+                              Ceiling{"GPT-2", [] { return gpt2(); }, 744, 18'100}}) {
     Job job = each.make();
     const Cost cost = steady(each.name, gpus(1), [&] { job.step([&] { job.forward_backward(); }); });
     CHECK(cost.launches() > 0);
@@ -201,7 +201,7 @@ TEST_CASE("a step on one GPU stays under its ceilings, and neither copies, alloc
   }
 }
 
-TEST_CASE("under Autocast, a step stays under its ceilings, and its products suit the tensor cores") {
+TEST_CASE("under Autocast, GPT-2 is within its budgets and ResNet-18 under its ceilings") {
   const auto cost_of = [](const std::string& name, Job job) {
     const Cost cost = steady(name + " under Autocast", gpus(1), [&] {
       job.step([&] {
@@ -215,7 +215,7 @@ TEST_CASE("under Autocast, a step stays under its ceilings, and its products sui
   };
   const Cost text = cost_of("GPT-2", gpt2());
   CHECK(text.launches() <= 600);
-  CHECK(text.peak_megabytes <= 12'420);
+  CHECK(text.peak_megabytes <= 12'000);
   CHECK(text.calls_of({"cudnnBackendExecute"}) == 2 * gpt2_sizes.layers);
   const Cost images = cost_of("ResNet-18", resnet18());
   CHECK(images.launches() <= 293);

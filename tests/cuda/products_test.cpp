@@ -89,7 +89,7 @@ TEST_CASE("a layer of one shape takes tensors that start anywhere") {
 }
 
 TEST_CASE("a large layer with an odd number of outputs is right under Autocast, which pads it") {
-  check_against_cpu(layer, {{256, 512}, {515, 512}, {515}}, one_rounding, {Precision::autocast});
+  check_against_cpu(layer, {{520, 512}, {515, 512}, {515}}, one_rounding, {Precision::autocast});  // in two blocks
 }
 
 TEST_CASE("a convolution in bfloat16 is rounded once") {

@@ -1,6 +1,7 @@
 // Planted faults: the stand-in must report each, and stay silent on the same program put right.
 #include "tests/cuda/stand_in/stand_in.h"
 
+#include <cublasLt.h>
 #include <cublas_v2.h>
 #include <cudnn.h>
 #include <doctest/doctest.h>
@@ -308,6 +309,57 @@ TEST_CASE("cuBLAS is column-major, and refuses a short leading dimension") {
   CHECK(multiply(1) == CUBLAS_STATUS_INVALID_VALUE);
   check_fault("a leading dimension is too small");
   cublasDestroy(blas);
+}
+
+TEST_CASE("cuBLASLt's algorithm is good only for what the heuristic was told") {
+  const Gpu gpu(0), spare(0);
+  cublasLtHandle_t handle = nullptr;
+  cublasLtMatmulDesc_t operation = nullptr;
+  cublasLtMatrixLayout_t tight = nullptr, loose = nullptr;
+  cublasLtMatmulPreference_t preference = nullptr;
+  cublasLtCreate(&handle);
+  cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+  cublasLtMatrixLayoutCreate(&tight, CUDA_R_32F, 2, 2, 2);
+  cublasLtMatrixLayoutCreate(&loose, CUDA_R_32F, 2, 2, 3);
+  cublasLtMatmulPreferenceCreate(&preference);
+  const cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_BIAS;
+  cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue, sizeof epilogue);
+  const auto set_bias = [&](const float* bias) {
+    cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, static_cast<const void*>(&bias),
+                                   sizeof bias);
+  };
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  const auto choose = [&] {
+    return cublasLtMatmulAlgoGetHeuristic(handle, operation, tight, tight, tight, tight, preference, 1, &best, &found);
+  };
+  const float one = 1, zero = 0;
+  const auto multiply = [&](const float* a, cublasLtMatrixLayout_t layout) {
+    return cublasLtMatmul(handle, operation, &one, a, layout, gpu.data, tight, &zero, spare.data, tight, spare.data,
+                          tight, &best.algo, nullptr, 0, gpu.stream);
+  };
+  const auto check_refused = [](cublasStatus_t status, const char* why) {
+    CHECK(status == CUBLAS_STATUS_INVALID_VALUE);
+    check_fault(why);
+  };
+
+  check_refused(choose(), "needs a bias");
+  set_bias(gpu.data);
+  REQUIRE(choose() == CUBLAS_STATUS_SUCCESS);
+  CHECK(multiply(gpu.data, tight) == CUBLAS_STATUS_SUCCESS);
+  check_refused(multiply(gpu.data, loose), "chosen for another product");
+  check_refused(multiply(gpu.data + 1, tight), "less aligned");
+  set_bias(gpu.data + 1);
+  check_refused(multiply(gpu.data, tight), "less aligned");
+  const std::uint64_t room = 1 << 20;
+  cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &room, sizeof room);
+  REQUIRE(choose() == CUBLAS_STATUS_SUCCESS);
+  check_refused(multiply(gpu.data, tight), "workspace is too small");
+
+  cublasLtMatmulPreferenceDestroy(preference);
+  for (cublasLtMatrixLayout_t layout : {tight, loose}) cublasLtMatrixLayoutDestroy(layout);
+  cublasLtMatmulDescDestroy(operation);
+  cublasLtDestroy(handle);
 }
 
 TEST_CASE("NCCL sums over ranks, once each call has been polled to its end") {

@@ -75,19 +75,16 @@ const char* Gemm::objection() const {
 const char* Gemm::submit(cudaStream_t handle, const void* alpha, const void* beta) const {
   const auto stream = machine().stream(handle);
   if (!stream || stream->device != current_device()) return "the stream is not of the handle's device";
-  bool aligned = true;
   for (const Matrices& x : {a, b, c}) {
     const auto bytes = static_cast<std::size_t>(x.at(batches - 1, x.rows - 1, x.columns - 1) + 1) * x.element_size();
     if (x.rows > 0 && x.columns > 0 && batches > 0 && !machine().owns(stream->device, x.data, bytes))
       return "a matrix is not inside memory of the handle's device";
-    aligned = aligned && (reinterpret_cast<std::uintptr_t>(x.data) | x.leading * x.element_size()) % 16 == 0;
   }
   if (bias != nullptr && !machine().owns(stream->device, bias, c.rows * c.element_size()))
     return "the bias is not inside memory of the handle's device";
   Counts& counts = machine().counts;
   ++counts.products;
   counts.bfloat16_products += a.type == CUDA_R_16BF ? 1 : 0;
-  counts.unaligned_products += aligned ? 0 : 1;
   machine().enqueue(*stream, {.name = "cublasGemm", .run = product_for(*this)(*this, alpha, beta)});
   return nullptr;
 }

@@ -32,7 +32,6 @@ struct Counts {
   std::int64_t staged_peer_copies = 0;
   std::int64_t products = 0;  // by cuBLAS or cuBLASLt
   std::int64_t bfloat16_products = 0;
-  std::int64_t unaligned_products = 0;  // of those, with a matrix whose lines do not all start at 16 bytes
   std::int64_t product_searches = 0;
   std::int64_t attention_graphs = 0;
   std::int64_t attention_passes = 0;
