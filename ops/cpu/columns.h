@@ -61,25 +61,25 @@ void sum_chunks(Device device, const Tiling& tiling, Prepare prepare, Term term,
 template <class Constants, class Prepare, class F, class Out, class... T>
 void map_columns(Device device, Extent extent, Prepare prepare, F f, Out* out, const T*... in) {
   const std::int64_t columns = extent.outer * extent.inner;
-  std::vector<typename Constants::Value> prepared(Constants::size * columns);
+  const std::int64_t gap = columns + 16;  // arrays that are a power of two apart would share a few lines of the cache
+  std::vector<typename Constants::Value> prepared(Constants::size * gap);
   for (std::int64_t column = 0; column < columns; ++column) {
     const Constants constants = prepare(column, true);
-    for (int j = 0; j < Constants::size; ++j) prepared[j * columns + column] = constants[j];
+    for (int j = 0; j < Constants::size; ++j) prepared[j * gap + column] = constants[j];
   }
-  const auto constants_of = [first = prepared.data(), columns](std::int64_t column) {
+  const auto constants_of = [first = prepared.data(), gap](std::int64_t column) {
     Constants constants;
     SHOAL_UNROLLED
-    for (int j = 0; j < Constants::size; ++j) constants[j] = first[j * columns + column];
+    for (int j = 0; j < Constants::size; ++j) constants[j] = first[j * gap + column];
     return constants;
   };
-  const Tiling tiling = tiling_for<Out>(extent);
-  rows(device, tiling.tiles, tiling.step * tiling.width, [=](std::int64_t tile, Row thread) {
-    const RowRange range = tiling.range(tile / tiling.across);
-    const std::int64_t first = tile % tiling.across * tiling.width, column = range.table * tiling.columns + first;
-    const std::int64_t width = std::min(tiling.width, tiling.columns - first);
-    for (std::int64_t row = range.first; row < range.first + range.count; ++row) {
-      const std::int64_t at = row * tiling.columns + first;
-      thread.each(width, [&](std::int64_t k) { out[at + k] = Out(f(constants_of(column + k), in[at + k]...)); });
+  // A few whole rows at a time, so that memory is read in order.
+  const std::int64_t step = 4096 / extent.inner + 1, runs = (extent.length + step - 1) / step;
+  rows(device, extent.outer * runs, std::min(step, extent.length) * extent.inner, [=](std::int64_t run, Row thread) {
+    const std::int64_t table = run / runs, first = run % runs * step, column = table * extent.inner;
+    for (std::int64_t row = first; row < std::min(first + step, extent.length); ++row) {
+      const std::int64_t at = (table * extent.length + row) * extent.inner;
+      thread.each(extent.inner, [&](std::int64_t k) { out[at + k] = Out(f(constants_of(column + k), in[at + k]...)); });
     }
   });
 }

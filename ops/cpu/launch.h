@@ -102,24 +102,30 @@ struct Row {
     constexpr std::int64_t width = ((sizeof(T) == 2) || ...) ? 16 : 8;  // a vector of the narrowest
     Values<double, sums> result{};
     std::int64_t i = 0;
-    if (count >= width) {
-      double lanes[sums][width]{};
-      const auto add = [&](std::int64_t k, auto terms) {
+    if (count >= 16) {
+      double lanes[sums][width];
+      const auto add = [&](std::int64_t k, auto terms, bool first) {
         SHOAL_UNROLLED
-        for (int j = 0; j < sums; ++j) lanes[j][k] += terms[j];
+        for (int j = 0; j < sums; ++j) lanes[j][k] = (first ? 0.0 : lanes[j][k]) + terms[j];
       };
-      for (; i + 4 * width <= count; i += 4 * width) {
-        each(width, [&](std::int64_t k) {
-          add(k, (term(i + k) + term(i + width + k)) + (term(i + 2 * width + k) + term(i + 3 * width + k)));
-        });
+      const auto four = [&](std::int64_t at) {
+        return (term(at) + term(at + width)) + (term(at + 2 * width) + term(at + 3 * width));
+      };
+      // The lanes are not zeroed first: a vector's load waits long for narrower stores.
+      if (count >= 4 * width) {
+        each(width, [&](std::int64_t k) { add(k, four(k), true); });
+        for (i = 4 * width; i + 4 * width <= count; i += 4 * width)
+          each(width, [&](std::int64_t k) { add(k, four(i + k), false); });
+      } else {
+        each(width, [&](std::int64_t k) { add(k, term(k), true); });
+        i = width;
       }
-      for (; i + width <= count; i += width) each(width, [&](std::int64_t k) { add(k, term(i + k)); });
+      for (; i + width <= count; i += width) each(width, [&](std::int64_t k) { add(k, term(i + k), false); });
       SHOAL_UNROLLED
       for (int j = 0; j < sums; ++j) {
-        double four[4]{};
-        SHOAL_UNROLLED
-        for (int first = 0; first < width; first += 4) each(4, [&](std::int64_t k) { four[k] += lanes[j][first + k]; });
-        result[j] = (four[0] + four[2]) + (four[1] + four[3]);
+        double* own = lanes[j];
+        if constexpr (width == 16) each(8, [&](std::int64_t k) { own[k] += own[k + 8]; });
+        result[j] = ((own[0] + own[4]) + (own[2] + own[6])) + ((own[1] + own[5]) + (own[3] + own[7]));
       }
     }
     for (; i < count; ++i) result = result + in_double(term(i));

@@ -12,8 +12,9 @@ namespace {
 template <class T>
 SHOAL_ANYWHERE Wide<T> typical(const T* x, int64_t count, int64_t step) {
   const Wide<T> a = x[0], b = x[count / 4 * step], c = x[(count - 1 - count / 4) * step];
-  const Wide<T> low = a < b ? a : b, high = a < b ? b : a;
-  const Wide<T> median = c < low ? low : c > high ? high : c;
+  const auto least = [](Wide<T> p, Wide<T> q) { return p < q ? p : q; };
+  const auto most = [](Wide<T> p, Wide<T> q) { return p > q ? p : q; };
+  const Wide<T> median = most(least(a, b), least(most(a, b), c));
   return median - median == 0 ? median : 0;  // an infinity less itself would make the mean NaN
 }
 

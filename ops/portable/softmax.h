@@ -63,8 +63,9 @@ SHOAL_DEVICE void softmax_row(Threads threads, Y* y, const T* from, int64_t coun
   if constexpr (Threads::is_one_thread &&
                 std::same_as<Y, W>) {  // a CPU stores an exponential faster than it repeats it
     const W top = largest(threads, from, count);
-    const W total = W(threads.template sum<W>(
-        count, [&](int64_t /*i*/, W x, W& out) { return out = exp_below_one((x - top) * scale); }, from, y));
+    threads.each(count, [&](int64_t i) { y[i] = exp_below_one((W(from[i]) - top) * scale); });
+    const auto as_it_is = [](int64_t /*i*/, W term) { return term; };
+    const W total = W(threads.template sum<W>(count, as_it_is, y));
     const W share = total == 0 ? otherwise : 1 / total;
     threads.each(count, [&](int64_t i) { y[i] *= share; });
   } else {
