@@ -4,7 +4,8 @@
 // So each pass has three phases: spread both operands over the points, multiply at each point, and fold the points.
 #include "ops/cpu/winograd.h"
 
-#include "engine/copy.h"
+#include <vector>
+
 #include "ops/cpu/tile.h"
 #include "ops/portable/image.h"
 
@@ -40,6 +41,22 @@ struct Tiled {
   Image image;
   float* first;
   int64_t down, across, count, top, left;
+};
+
+// A weight. `reversed` turns its filters round and swaps inputs and outputs, for the input's gradient.
+struct Filters {
+  Filters(const Tensor& weight, bool turned)
+      : first(data<float>(weight)),
+        inputs(weight.size(turned ? 0 : 1)),
+        output_stride(turned ? 9 : inputs * 9),
+        input_stride(turned ? weight.size(1) * 9 : 9),
+        reversed(turned) {}
+
+  float* at(int64_t output, int64_t input) const { return first + output * output_stride + input * input_stride; }
+
+  float* first;
+  int64_t inputs, output_stride, input_stride;
+  bool reversed;
 };
 
 // Rows that lie a power of two apart would all fall into the same few cache lines.
@@ -84,33 +101,27 @@ struct Passes {
     }
   }
 
-  // The filters as panels: [16 outputs][point][input][16]. `reversed` turns them round, for the input's gradient.
-  static Tensor spread_filters(const Tensor& weight, bool reversed) {
-    const int64_t outputs = weight.size(reversed ? 1 : 0), inputs = weight.size(reversed ? 0 : 1);
-    const int64_t output_stride = reversed ? 9 : inputs * 9, input_stride = reversed ? outputs * 9 : 9;
-    Tensor panels = empty({outputs * points * inputs}, weight);
-    parallel_for(outputs / tile_columns, inputs * 256, [&](int64_t begin, int64_t end) {
-      vectorized([&, from = data<float>(weight), to = data<float>(panels)] {
-        for (int64_t i = begin * inputs * 2; i < end * inputs * 2; ++i) {
-          const int64_t panel = i / 2 / inputs, c = i / 2 % inputs, half = i % 2 * lane_count;
-          const float* filter = from + (panel * tile_columns + half) * output_stride + c * input_stride;
-          const auto tap = [&](auto y, auto x) {
-            const float* at = filter + (reversed ? 8 - y * 3 - x : y * 3 + x);
-            const int64_t s = output_stride;
-            return Floats{at[0], at[s], at[2 * s], at[3 * s], at[4 * s], at[5 * s], at[6 * s], at[7 * s]};
-          };
-          transform<3, width, Map::spread_filter>(tap, [&](auto y, auto x, Floats value) {
-            store(to + ((panel * points + y * width + x) * inputs + c) * tile_columns + half, value);
-          });
-        }
-      });
-    });
-    return panels;
+  // The filters of the 16 outputs from `channel` on, as [input][16].
+  static void spread_filters(Spread panels, const Filters& filters, int64_t channel) {
+    const int64_t s = filters.output_stride;
+    for (int64_t at = 0; at < filters.inputs * tile_columns; at += lane_count) {
+      const float* filter = filters.at(channel + at % tile_columns, at / tile_columns);
+      const auto tap = [&](auto y, auto x) {
+        const float* g = filter + (filters.reversed ? 8 - y * 3 - x : y * 3 + x);
+        return Floats{g[0], g[s], g[2 * s], g[3 * s], g[4 * s], g[5 * s], g[6 * s], g[7 * s]};
+      };
+      transform<3, width, Map::spread_filter>(
+          tap, [&](auto y, auto x, Floats value) { store(panels.at(y * width + x) + at, value); });
+    }
   }
 
-  // The panels of the 16 output channels from `channel` on, among all that lie as spread_filters() has them.
-  static Spread filters_from(int64_t channel, float* panels, int64_t inputs) {
-    return {panels + channel * points * inputs, tile_columns * inputs};
+  // The panels of the 16 outputs from `channel` on, among those of all.
+  static Spread panels_from(int64_t channel, float* all, int64_t inputs) {
+    const int64_t stride = padded(tile_columns * inputs);
+    return {all + channel / tile_columns * points * stride, stride};
+  }
+  static int64_t floats_in_panels(int64_t outputs, int64_t inputs) {
+    return outputs / tile_columns * points * padded(tile_columns * inputs);
   }
 
   // ---- Phase 2: a matrix product at each point
@@ -160,97 +171,131 @@ struct Passes {
     }
   }
 
-  // Into the weight's gradient. Each row of `sums` is one thread's, and lies as spread_filters() has it.
-  static void fold_filters(const Tensor& out, const Tensor& sums) {
-    const int64_t outputs = out.size(0), inputs = out.size(1), parts = sums.size(0), size = sums.size(1);
-    parallel_for(outputs / tile_columns, inputs * 256, [&](int64_t begin, int64_t end) {
-      vectorized([&, from = data<float>(sums), to = data<float>(out)] {
-        for (int64_t i = begin * inputs * 2; i < end * inputs * 2; ++i) {
-          const int64_t panel = i / 2 / inputs, c = i / 2 % inputs, half = i % 2 * lane_count;
-          const auto total = [&](auto y, auto x) {
-            const float* at = from + ((panel * points + y * width + x) * inputs + c) * tile_columns + half;
-            Floats sum = load(at);
-            for (int64_t part = 1; part < parts; ++part) sum += load(at + part * size);
-            return sum;
-          };
-          float* filter = to + ((panel * tile_columns + half) * inputs + c) * 9;
-          transform<width, 3, Map::fold_filter>(total, [&](auto y, auto x, Floats value) {
-            for (int64_t lane = 0; lane < lane_count; ++lane) filter[lane * inputs * 9 + y * 3 + x] = value[lane];
-          });
-        }
+  // Into the gradient of the 16 filters from `channel` on. The sums are in several parts, which lie `apart`.
+  static void fold_filters(const Filters& out, int64_t channel, Spread sums, int64_t parts, int64_t apart) {
+    for (int64_t at = 0; at < out.inputs * tile_columns; at += lane_count) {
+      const auto total = [&](auto y, auto x) {
+        Floats sum = load(sums.at(y * width + x) + at);
+        for (int64_t part = 1; part < parts; ++part) sum += load(sums.at(y * width + x) + at + part * apart);
+        return sum;
+      };
+      float* filter = out.at(channel + at % tile_columns, at / tile_columns);
+      transform<width, 3, Map::fold_filter>(total, [&](auto y, auto x, Floats value) {
+        for (int64_t lane = 0; lane < lane_count; ++lane) filter[lane * out.output_stride + y * 3 + x] = value[lane];
+      });
+    }
+  }
+
+  // ---- The passes. The smaller of patches and filters is spread whole, and the other a piece at a time, so that it
+  // stays in the cache.
+
+  // Calls f(channel, scratch memory) for every 16 channels.
+  template <class F>
+  static void for_panels(int64_t channels, int64_t scratch_floats, const Tensor& like, const F& f) {
+    parallel_for(channels / tile_columns, thread_grain / 4, [&](int64_t begin, int64_t end) {
+      const Tensor scratch = empty({scratch_floats}, like);
+      vectorized([&, memory = data<float>(scratch)] {
+        for (int64_t panel = begin; panel < end; ++panel) f(panel * tile_columns, memory);
       });
     });
   }
 
-  // ---- The passes, a block of tiles at a time, so that what is spread stays in the cache
+  // Calls f(patches, tiles of the output, their count) on blocks of the tiles [begin, end).
+  template <class F>
+  static void for_blocks(const Tiled<side>& input, const Tiled<side>& output, int64_t begin, int64_t end, int64_t block,
+                         const Tensor& like, const F& f) {
+    const int64_t stride = padded(block * input.image.channels);
+    const Tensor scratch = empty({points * stride}, like);
+    std::vector<Pixels> tiles(block);
+    std::vector<float> zeros(input.image.channels), outside(output.image.channels);
+    const Spread patches{data<float>(scratch), stride};
+    for (int64_t first = begin; first < end; first += block) {
+      const int64_t count = std::min(block, end - first);
+      for (int64_t tile = 0; tile < count; ++tile)
+        tiles[tile] = output.template pixels<side>(first + tile, outside.data());
+      vectorized([&] { spread_patches(patches, input, first, count, zeros.data()); });
+      f(patches, tiles.data(), count);
+    }
+  }
 
-  static void convolve(const Tensor& out, const Tensor& x, const Tensor& weight, bool reversed, const float* bias,
-                       int64_t pad_y, int64_t pad_x) {
-    constexpr int64_t block = 4 * tile_rows, area = tile_rows * tile_columns;
-    const Tensor filters = spread_filters(weight, reversed);
+  static void convolve(const Tensor& out, const Tensor& x, const Filters& filters, const float* bias, int64_t pad_y,
+                       int64_t pad_x) {
     const Tiled<side> input(x, out, pad_y, pad_x), output(out, out, 0, 0);
-    const int64_t inputs = x.size(1), outputs = out.size(1), stride = padded(block * inputs);
-    parallel_for(ceil_div(output.count, tile_rows), inputs * outputs * tile_rows, [&](int64_t begin, int64_t end) {
-      const Tensor scratch = empty({points * stride}, x), spare = filled({inputs + outputs}, 0, x.dtype(), x.device());
-      const Spread patches{data<float>(scratch), stride};
-      vectorized([&, zeros = data<float>(spare), panels = data<float>(filters)] {
-        const int64_t last = std::min(end * tile_rows, output.count);
-        for (int64_t first = begin * tile_rows; first < last; first += block) {
-          const int64_t count = std::min(block, last - first);
-          Pixels tiles[block];
-          for (int64_t tile = 0; tile < count; ++tile)
-            tiles[tile] = output.template pixels<side>(first + tile, zeros + inputs);
-          spread_patches(patches, input, first, count, zeros);
-          for (int64_t channel = 0; channel < outputs; channel += tile_columns) {
-            for (int64_t top = 0; top < count; top += tile_rows) {
-              const int64_t rows = std::min(tile_rows, count - top);
-              alignas(64) float products[points * area];
-              multiply_by_filters({products, area}, {patches.first + top * inputs, stride},
-                                  filters_from(channel, panels, inputs), rows, inputs);
-              fold_tiles(tiles + top, rows, channel, {products, area}, bias);
-            }
-          }
-        }
-      });
-    });
-  }
-
-  // The first two phases of the weight's gradient, over tiles [begin, end).
-  static void sum_over_tiles(float* sums, const Tiled<side>& input, const Tiled<side>& grad, int64_t begin, int64_t end,
-                             const Tensor& like) {
-    constexpr int64_t block = 48;
-    const int64_t inputs = input.image.channels, outputs = grad.image.channels;
-    const int64_t stride = padded(block * inputs), panel_stride = padded(block * tile_columns);
-    const Tensor scratch = empty({points * (stride + panel_stride)}, like);
-    const Tensor spare = filled({std::max(inputs, outputs)}, 0, like.dtype(), like.device());
-    vectorized([&, memory = data<float>(scratch), zeros = data<float>(spare)] {
-      const Spread patches{memory, stride}, gradient{patches.at(points), panel_stride};
-      for (int64_t first = begin; first < end; first += block) {
-        const int64_t count = std::min(block, end - first);
-        Pixels tiles[block];
-        for (int64_t tile = 0; tile < count; ++tile) tiles[tile] = grad.template pixels<side>(first + tile, zeros);
-        spread_patches(patches, input, first, count, zeros);
-        for (int64_t channel = 0; channel < outputs; channel += tile_columns) {
-          spread_gradient(gradient, tiles, count, channel);
-          multiply_by_gradient(filters_from(channel, sums, inputs), first == begin, patches, gradient, count, inputs);
-        }
+    const int64_t inputs = x.size(1), outputs = out.size(1);
+    const auto finish = [&](Spread patches, const Pixels* tiles, int64_t count, Spread panels, int64_t channel) {
+      constexpr int64_t area = tile_rows * tile_columns;
+      alignas(64) float products[points * area];
+      for (int64_t top = 0; top < count; top += tile_rows) {
+        const int64_t rows = std::min(tile_rows, count - top);
+        multiply_by_filters({products, area}, {patches.first + top * inputs, patches.stride}, panels, rows, inputs);
+        fold_tiles(tiles + top, rows, channel, {products, area}, bias);
       }
+    };
+    if (output.count <= outputs) {
+      return for_blocks(
+          input, output, 0, output.count, output.count, x, [&](Spread patches, const Pixels* tiles, int64_t count) {
+            for_panels(outputs, floats_in_panels(tile_columns, inputs), x, [&](int64_t channel, float* scratch) {
+              spread_filters(panels_from(0, scratch, inputs), filters, channel);
+              finish(patches, tiles, count, panels_from(0, scratch, inputs), channel);
+            });
+          });
+    }
+    const Tensor all = empty({floats_in_panels(outputs, inputs)}, x);
+    const auto panels = [&, first = data<float>(all)](int64_t channel) { return panels_from(channel, first, inputs); };
+    for_panels(outputs, 0, x,
+               [&](int64_t channel, float* /*scratch*/) { spread_filters(panels(channel), filters, channel); });
+    parallel_for(ceil_div(output.count, tile_rows), inputs * outputs * tile_rows, [&](int64_t begin, int64_t end) {
+      for_blocks(input, output, begin * tile_rows, std::min(end * tile_rows, output.count), 4 * tile_rows, x,
+                 [&](Spread patches, const Pixels* tiles, int64_t count) {
+                   vectorized([&] {
+                     for (int64_t channel = 0; channel < outputs; channel += tile_columns)
+                       finish(patches, tiles, count, panels(channel), channel);
+                   });
+                 });
     });
   }
 
-  static void weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, const Window& window) {
+  static void weight_grad(const Filters& out, const Tensor& grad, const Tensor& x, const Window& window) {
     const Tiled<side> input(x, grad, window.pad_y, window.pad_x), output(grad, grad, 0, 0);
-    const int64_t inputs = x.size(1), outputs = grad.size(1), size = outputs * points * inputs;
-    const int64_t parts = std::min<int64_t>(thread_budget(), ceil_div(output.count, 32));
-    const Tensor sums = empty({parts, size}, x);
+    const int64_t inputs = x.size(1), outputs = grad.size(1);
+    if (output.count <= outputs) {
+      const int64_t stride = padded(output.count * tile_columns), size = floats_in_panels(tile_columns, inputs);
+      return for_blocks(input, output, 0, output.count, output.count, x,
+                        [&](Spread patches, const Pixels* tiles, int64_t count) {
+                          for_panels(outputs, size + points * stride, x, [&](int64_t channel, float* scratch) {
+                            const Spread sums = panels_from(0, scratch, inputs), gradient{scratch + size, stride};
+                            spread_gradient(gradient, tiles, count, channel);
+                            multiply_by_gradient(sums, true, patches, gradient, count, inputs);
+                            fold_filters(out, channel, sums, 1, 0);
+                          });
+                        });
+    }
+    constexpr int64_t block = 48;
+    const int64_t parts = std::min<int64_t>(thread_budget(), ceil_div(output.count, block));
+    const int64_t size = floats_in_panels(outputs, inputs), stride = padded(block * tile_columns);
+    const Tensor sums = empty({parts, size + points * stride}, x);
     float* const first = data<float>(sums);
     parallel_for(parts, size * 8, [&](int64_t begin, int64_t end) {
       for (int64_t part = begin; part < end; ++part) {
-        sum_over_tiles(first + part * size, input, output, output.count * part / parts,
-                       output.count * (part + 1) / parts, x);
+        float* const own = first + part * sums.size(1);
+        const Spread gradient{own + size, stride};
+        bool fresh = true;
+        for_blocks(input, output, output.count * part / parts, output.count * (part + 1) / parts, block, x,
+                   [&](Spread patches, const Pixels* tiles, int64_t count) {
+                     vectorized([&] {
+                       for (int64_t channel = 0; channel < outputs; channel += tile_columns) {
+                         spread_gradient(gradient, tiles, count, channel);
+                         multiply_by_gradient(panels_from(channel, own, inputs), fresh, patches, gradient, count,
+                                              inputs);
+                       }
+                     });
+                     fresh = false;
+                   });
       }
     });
-    fold_filters(out, sums);
+    for_panels(outputs, 0, x, [&, apart = sums.size(1)](int64_t channel, float* /*scratch*/) {
+      fold_filters(out, channel, panels_from(channel, first, inputs), parts, apart);
+    });
   }
 };
 
@@ -274,17 +319,17 @@ int64_t tile_side(const Tensor& image) {
 }
 
 void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, const Window& window) {
-  (tile_side(out) == 4 ? Passes<4>::convolve : Passes<2>::convolve)(out, x, weight, false, data<float>(bias),
+  (tile_side(out) == 4 ? Passes<4>::convolve : Passes<2>::convolve)(out, x, Filters(weight, false), data<float>(bias),
                                                                     window.pad_y, window.pad_x);
 }
 
 void conv2d_input_grad(const Tensor& out, const Tensor& grad, const Tensor& weight, const Window& window) {
-  (tile_side(out) == 4 ? Passes<4>::convolve : Passes<2>::convolve)(out, grad, weight, true, nullptr, 2 - window.pad_y,
-                                                                    2 - window.pad_x);
+  (tile_side(out) == 4 ? Passes<4>::convolve : Passes<2>::convolve)(out, grad, Filters(weight, true), nullptr,
+                                                                    2 - window.pad_y, 2 - window.pad_x);
 }
 
 void conv2d_weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, const Window& window) {
-  (tile_side(grad) == 4 ? Passes<4>::weight_grad : Passes<2>::weight_grad)(out, grad, x, window);
+  (tile_side(grad) == 4 ? Passes<4>::weight_grad : Passes<2>::weight_grad)(Filters(out, false), grad, x, window);
 }
 
 }  // namespace shoal::detail::cpu::winograd

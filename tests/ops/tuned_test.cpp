@@ -129,6 +129,7 @@ TEST_CASE("Winograd's convolution is right") {
     REQUIRE(cpu::winograd::tile_side(zeros({3, 16, 11, 11})) == 2);
     REQUIRE(cpu::winograd::tile_side(zeros({15, 16, 11, 11})) == 4);
     check_convolution(passes, {15, 16, 11, 11}, 32, {3, 3, 1, 1, 1, 1});
+    check_convolution(passes, {2, 48, 5, 6}, 32, {3, 3, 1, 1, 1, 1});  // fewer tiles than channels
     check_convolution(passes, {4, 32, 24, 23}, 16, {3, 3, 1, 1, 0, 2});
   });
 }
