@@ -47,6 +47,7 @@ cuda_sources = files('gpu.cpp', 'plugin.cpp', 'runtime.cpp', 'staging.cpp', '../
   '../../ops/cuda/cublas_lt.cpp', '../../ops/cuda/cudnn.cpp', '../../ops/cuda/cudnn_attention.cpp',
   '../../ops/cuda/descriptors.cpp')
 cuda_sources += have_nccl ? files('../../parallel/comm/cuda/nccl.cpp', '../../parallel/bucketed/cuda/nccl.cpp') : []
+cuda_sources += files('map_plan.cpp')
 cuda_kernels = files('kernels.cu', '../../ops/cuda/kernels.cu')
 cuda_kernel_args = ['-DSHOAL_LAUNCHERS="ops/cuda/launch.h"']
 

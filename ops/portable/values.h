@@ -1,19 +1,7 @@
 // A few numbers that travel together through a launcher: sums that are made in one pass, or a column's constants.
 #pragma once
 
-#include "engine/bfloat16.h"
-
-// Before a loop of a few turns whose arrays must stay in registers, and before one that is not worth more code.
-#if defined(__CUDA_ARCH__)
-#define SHOAL_UNROLLED _Pragma("unroll")
-#define SHOAL_ROLLED _Pragma("unroll 1")
-#elif defined(__device__)  // nvcc's pass for the host, or the simulation
-#define SHOAL_UNROLLED
-#define SHOAL_ROLLED
-#else
-#define SHOAL_UNROLLED _Pragma("GCC unroll 4")
-#define SHOAL_ROLLED
-#endif
+#include "engine/packs.h"
 
 namespace shoal::detail {
 
