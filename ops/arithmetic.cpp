@@ -1,9 +1,10 @@
-// Element-wise ops of two tensors, and their forms in place.
+// Element-wise ops of two tensors, and their forms in place. numbers.cpp has those of a tensor and a number.
 #include <array>
 #include "engine/autograd/formula.h"
 #include "engine/autograd/gradient_use.h"
 #include "ops/convert.h"
 #include "ops/math.h"
+#include "ops/numbers.h"
 #include "ops/op.h"
 
 namespace shoal {
@@ -23,33 +24,29 @@ struct Operands {
     b = right.to(dtype).expand(shape);
   }
 
+  // For arithmetic, in which a float32 constant with no dimensions is not rounded to the other's bfloat16.
+  static Operands unrounded(const Op& op, const Tensor& left, const Tensor& right, bool floating = false) {
+    const auto stays = [](const Tensor& constant, const Tensor& other) {
+      return is_bfloat16(other) && other.dim() > 0 && constant.defined() && constant.dim() == 0 &&
+             constant.dtype() == DType::float32 && !constant.requires_grad();
+    };
+    return stays(left, right) || stays(right, left) ? Operands(left, right) : Operands(op, left, right, floating);
+  }
+
   Tensor output(DType dtype) const { return empty_like(is_expanded(a) ? b : a, dtype); }
   Tensor apply(const Op& op, const functor::Binary& f) const {
-    Tensor out = output(a.dtype());
-    op->binary(f, out, a, b);
+    const bool mixed = a.dtype() != b.dtype();
+    Tensor out = mixed ? empty_like(is_bfloat16(a) ? a : b) : output(a.dtype());
+    mixed ? op->binary(f, out, spread(a, out), spread(b, out)) : op->binary(f, out, a, b);
     return out;
   }
 
   Tensor a, b;
+
+ private:
+  static Tensor spread(const Tensor& x, const Tensor& out) { return constant_of(x).expand(out.shape()); }
+  Operands(Tensor left, Tensor right) : a(std::move(left)), b(std::move(right)) {}
 };
-
-// A number as a tensor that promotes `other` only if it is of a higher kind.
-Tensor beside(const Tensor& other, Scalar value) {
-  DType dtype = other.dtype();
-  if (is_floating(value.dtype()) && !is_floating(dtype)) dtype = DType::float32;
-  if (value.dtype() == DType::int64 && dtype == DType::boolean) dtype = DType::int64;
-  // Arithmetic on uint8 is modulo 256, so a small negative number does what it says.
-  require(dtype != DType::uint8 || std::abs(value.as<double>()) < 256,
-          "{} is beyond the range of the uint8 tensor that it meets. Convert the tensor with to(DType::int64).",
-          value.as<std::int64_t>());
-  return filled({}, value, dtype, other.device());
-}
-
-// For ops whose result does not depend on uint8's range, where an integer beyond it must not wrap.
-Tensor widened(const Tensor& x, Scalar value) {
-  const bool beyond = value.dtype() == DType::int64 && value.as<std::int64_t>() != value.as<std::uint8_t>();
-  return x.dtype() == DType::uint8 && beyond ? x.to(DType::int64) : x;
-}
 
 // The sum of a dense tensor over `divisor`, outside the graph.
 Tensor total(const Tensor& x, double divisor) {
@@ -65,8 +62,7 @@ Tensor with_gradients(const Op& op, const functor::Binary& f, const Operands& in
                 [f, divisor, a = Saved(in.a, needed), b = Saved(in.b, needed)](const Tensor& whole, const Node& node) {
                   Gradients grads(2);
                   const Tensor left = node.input(0, *a), right = node.input(1, *b);
-                  const Tensor each = !divisor ? whole : creating_graph() ? whole / *divisor : total(whole, *divisor);
-                  const Tensor grad = each.expand(left.shape());
+                  const Tensor grad = (divisor && creating_graph() ? whole / *divisor : whole).expand(left.shape());
                   for (const std::size_t i : {0, 1}) {
                     if (!node.needs(i)) continue;
                     const Side side = i == 0 ? Side::left : Side::right;
@@ -75,7 +71,7 @@ Tensor with_gradients(const Op& op, const functor::Binary& f, const Operands& in
                       continue;
                     }
                     grads[i] = empty_like(i == 0 ? left : right);
-                    kernels(grad.device()).binary_grad(f, side, grads[i], grad, left, right);
+                    kernels(grad.device()).binary_grad(f, side, grads[i], grad, 1 / divisor.value_or(1), left, right);
                   }
                   return grads;
                 }));
@@ -90,9 +86,9 @@ Tensor compare(const char* name, const functor::Comparison& f, const Tensor& a, 
   return out;
 }
 
-Tensor multiply(const Tensor& a, const Tensor& b, std::optional<double> number = {}) {
+Tensor multiply(const Tensor& a, const Tensor& b) {
   const Op op("multiply", a, b);
-  const Operands in(op, a, b);
+  const auto in = Operands::unrounded(op, a, b);
   Tensor out = differentiable(
       op.record(in.apply(op, functor::Multiply{}), {in.a, in.b},
                 [a = saved_for(in.b, in.a), b = saved_for(in.a, in.b)](const Tensor& grad, const Node& node) {
@@ -103,16 +99,16 @@ Tensor multiply(const Tensor& a, const Tensor& b, std::optional<double> number =
   const bool b_is_term =
       formula_of(b) != nullptr && (formula_of(a) == nullptr || (depends_on_shard(b) && !depends_on_shard(a)));
   const Tensor& factor = b_is_term ? a : b;
-  return linear_in(out, b_is_term ? b : a, [factor](const Tensor& x) { return x * factor; }, {factor, number});
+  return linear_in(out, b_is_term ? b : a, [factor](const Tensor& x) { return x * factor; }, {factor});
 }
 
 // A divisor that is a count may be 0, on a shard with no items. No gradient arrives there, and 0 / 0 must not make one.
 Tensor over_count(const Tensor& grad, const Tensor& count) { return where(grad == 0, grad, grad / count); }
 
-Tensor divide(const Tensor& a, const Tensor& b, std::optional<double> number = {}) {
+Tensor divide(const Tensor& a, const Tensor& b) {
   const Op op("divide", a, b);
-  const Operands in(op, a, b, true);
-  const bool may_be_no_items = a.dim() == 0 && b.dim() == 0 && number.value_or(0) == 0;
+  const auto in = b.defined() && b.requires_grad() ? Operands(op, a, b, true) : Operands::unrounded(op, a, b, true);
+  const bool may_be_no_items = a.dim() == 0 && b.dim() == 0;
   Tensor out =
       in.b.requires_grad()
           ? with_gradients(op, functor::Divide{}, in)
@@ -121,8 +117,8 @@ Tensor divide(const Tensor& a, const Tensor& b, std::optional<double> number = {
                 [b = saved_for(in.a, in.b), may_be_no_items](const Tensor& grad) {
                   return Gradients{may_be_no_items && !creating_graph() ? over_count(grad, *b) : grad / *b, {}};
                 }));
-  linear_in(out, a, [b](const Tensor& x) { return x / b; }, {b, number ? std::optional(1 / *number) : number});
-  if (impl(a).formula || impl(b).formula) mark_quotient(out, a, b, number);
+  linear_in(out, a, [b](const Tensor& x) { return x / b; }, {b});
+  if (impl(a).formula || impl(b).formula) mark_quotient(out, a, b, {});
   return out;
 }
 
@@ -149,7 +145,7 @@ Tensor detail::floating_binary(const char* name, const functor::Binary& functor,
 
 Tensor operator+(const Tensor& a, const Tensor& b) {
   const Op op("add", a, b);
-  const Operands in(op, a, b);
+  const auto in = Operands::unrounded(op, a, b);
   if (in.a.dtype() == DType::boolean) return a | b;
   const Tensor out = differentiable(op.record(in.apply(op, functor::Add{}), {in.a, in.b}, [](const Tensor& grad) {
     return Gradients{grad, grad};
@@ -157,16 +153,9 @@ Tensor operator+(const Tensor& a, const Tensor& b) {
   return linear_in(out, std::array{a, b}, [](const std::vector<Tensor>& x) { return x[0] + x[1]; });
 }
 
-Tensor operator+(const Tensor& x, Scalar value) {
-  Tensor out = x + beside(x, value);
-  mark_added(out, value.as<double>());
-  return out;
-}
-Tensor operator+(Scalar value, const Tensor& x) { return x + value; }
-
 Tensor operator-(const Tensor& a, const Tensor& b) {
   const Op op("subtract", a, b);
-  const Operands in(op, a, b);
+  const auto in = Operands::unrounded(op, a, b);
   op.require(in.a.dtype() != DType::boolean,
              "masks cannot be subtracted. Write a & ~b, or convert them with to(DType).");
   const Tensor out = differentiable(
@@ -177,18 +166,7 @@ Tensor operator-(const Tensor& a, const Tensor& b) {
 }
 
 Tensor operator*(const Tensor& a, const Tensor& b) { return multiply(a, b); }
-Tensor operator*(const Tensor& x, Scalar value) { return multiply(x, beside(x, value), value.as<double>()); }
-Tensor operator*(Scalar value, const Tensor& x) { return multiply(beside(x, value), x, value.as<double>()); }
-
 Tensor operator/(const Tensor& a, const Tensor& b) { return divide(a, b); }
-Tensor operator/(const Tensor& x, Scalar value) {
-  const Tensor wide = widened(x, value);
-  return divide(wide, beside(wide, value), value.as<double>());
-}
-Tensor operator/(Scalar value, const Tensor& x) {
-  const Tensor wide = widened(x, value);
-  return divide(beside(wide, value), wide);
-}
 
 Tensor maximum(const Tensor& a, const Tensor& b) { return bound("maximum", functor::Maximum{}, a, b); }
 Tensor minimum(const Tensor& a, const Tensor& b) { return bound("minimum", functor::Minimum{}, a, b); }
@@ -199,27 +177,6 @@ Tensor operator<(const Tensor& a, const Tensor& b) { return compare("less", func
 Tensor operator<=(const Tensor& a, const Tensor& b) { return compare("less_equal", functor::LessEqual{}, a, b); }
 Tensor operator>(const Tensor& a, const Tensor& b) { return compare("greater", functor::Less{}, b, a); }
 Tensor operator>=(const Tensor& a, const Tensor& b) { return compare("greater_equal", functor::LessEqual{}, b, a); }
-
-#define SHOAL_WITH_SCALAR(op, prepared)               \
-  Tensor operator op(const Tensor& x, Scalar value) { \
-    const Tensor tensor = prepared;                   \
-    return tensor op beside(tensor, value);           \
-  }                                                   \
-  Tensor operator op(Scalar value, const Tensor& x) { \
-    const Tensor tensor = prepared;                   \
-    return beside(tensor, value) op tensor;           \
-  }
-// NOLINTBEGIN(performance-unnecessary-copy-initialization)
-
-SHOAL_WITH_SCALAR(-, x)
-// NOLINTEND(performance-unnecessary-copy-initialization)
-SHOAL_WITH_SCALAR(==, widened(x, value))
-SHOAL_WITH_SCALAR(!=, widened(x, value))
-SHOAL_WITH_SCALAR(<, widened(x, value))
-SHOAL_WITH_SCALAR(<=, widened(x, value))
-SHOAL_WITH_SCALAR(>, widened(x, value))
-SHOAL_WITH_SCALAR(>=, widened(x, value))
-#undef SHOAL_WITH_SCALAR
 
 Tensor operator-(const Tensor& x) {
   require(x.dtype() != DType::boolean, "negate: a mask has no negative. Write ~mask.");
@@ -270,18 +227,37 @@ Tensor prepare_write(const Op& op, const char* instead, const Tensor& target, co
   return may_overlap ? copy_of(source) : source;
 }
 
-Tensor& update(const char* name, const char* instead, const functor::Binary& f, Tensor& target, const Tensor& other) {
-  const Op op(name, target, other);
-  const bool divides = std::holds_alternative<functor::Divide>(f);
-  const bool fits = is_floating(target.dtype()) || (!divides && !is_floating(other.dtype()));
+// Checks that `target` can hold the result of F on it and something of dtype `other`.
+template <class F>
+void require_holds_result(const Op& op, const char* instead, const Tensor& target, DType other) {
+  const bool fits = is_floating(target.dtype()) || (!functor::FloatingOnly<F> && !is_floating(other));
   op.require(fits, "the result is float32, which a tensor of {} cannot hold. Write {}.", target.dtype(), instead);
-  const bool mask = target.dtype() == DType::boolean;
-  op.require(!mask || (other.dtype() == DType::boolean && !std::holds_alternative<functor::Subtract>(f)),
+  op.require(target.dtype() != DType::boolean || (other == DType::boolean && !std::same_as<F, functor::Subtract>),
              "a mask cannot hold the result. Convert it with to(DType::int64), or use &, | and ~.");
+}
+
+template <class F>
+Tensor& update(const char* name, const char* instead, F f, Tensor& target, const Tensor& other) {
+  const Op op(name, target, other);
+  require_holds_result<F>(op, instead, target, other.dtype());
   const Tensor source = prepare_write(op, instead, target, other);
-  const bool either = mask && std::holds_alternative<functor::Add>(f);
-  op->binary(either ? functor::Maximum{} : f, target, target, converted(source, target.dtype()).expand(target.shape()));
-  mark_written(op.name(), target, other, std::holds_alternative<functor::Add>(f));
+  constexpr bool adds = std::same_as<F, functor::Add>;
+  const DType dtype = source.dtype() == wide(target.dtype()) ? source.dtype() : target.dtype();
+  op->binary(adds && dtype == DType::boolean ? functor::Binary(functor::Maximum{}) : f, target, target,
+             converted(source, dtype).expand(target.shape()));
+  mark_written(name, target, other, adds);
+  return target;
+}
+
+template <class F>
+Tensor& update(const char* name, const char* instead, F f, Tensor& target, Scalar number) {
+  const DType dtype = promote(target, number);
+  if (dtype == DType::boolean) return update(name, instead, f, target, filled({}, number, dtype, target.device()));
+  const Op op(name, target);
+  require_holds_result<F>(op, instead, target, dtype);
+  prepare_write(op, instead, target, {});
+  op->with_number(f, target, target, number, Side::right);
+  impl(target).formula ? mark_written(name, target, empty({}, target)) : mark_changed(target);
   return target;
 }
 
@@ -318,15 +294,19 @@ Tensor& Tensor::operator*=(const Tensor& other) {
 Tensor& Tensor::operator/=(const Tensor& other) {
   return update("operator/=", "x = x / y", functor::Divide{}, *this, other);
 }
-Tensor& Tensor::operator+=(Scalar other) { return *this += beside(*this, other); }
-Tensor& Tensor::operator-=(Scalar other) { return *this -= beside(*this, other); }
-Tensor& Tensor::operator*=(Scalar other) { return *this *= beside(*this, other); }
+Tensor& Tensor::operator+=(Scalar other) { return update("operator+=", "x = x + y", functor::Add{}, *this, other); }
+Tensor& Tensor::operator-=(Scalar other) {
+  return update("operator-=", "x = x - y", functor::Subtract{}, *this, other);
+}
+Tensor& Tensor::operator*=(Scalar other) {
+  return update("operator*=", "x = x * y", functor::Multiply{}, *this, other);
+}
 
 Tensor& Tensor::operator/=(Scalar other) {
   require(is_floating(dtype()),
           "operator/=: the result is float32, which a tensor of {} cannot hold. Write x = x / {}.", dtype(),
           other.as<double>());
-  return *this /= beside(*this, other);
+  return update("operator/=", "x = x / y", functor::Divide{}, *this, other);
 }
 
 }  // namespace shoal

@@ -23,9 +23,14 @@ Tensor slope(Sigmoid /*f*/, In y)  { return y * (1 - y); }
 Tensor slope(Square /*f*/, In x)   { return 2 * x; }
 Tensor slope(Cube /*f*/, In x)     { return 3 * pow(x, 2); }
 Tensor slope(Pow f, In x)          { return f.exponent == 0 ? zeros_like(x) : f.exponent * pow(x, f.exponent - 1); }
+Tensor slope(Reciprocal f, In x)   { return -f.numerator / x / x; }
 Tensor slope(Elu f, In x)          { return where(x > 0, 1, f.alpha * exp(where(x < 0, x, 0))); }
 Tensor slope(Softplus f, In x)     { return where(x * f.beta > f.threshold, 1, sigmoid(x * f.beta)); }
 // clang-format on
+
+Tensor slope(Exponential f, In y) {
+  return f.base == 0 ? y * masked_fill(zeros_like(y), y > 1, f.log_base) : y * f.log_base;
+}
 
 Tensor slope(Silu /*f*/, In x) {
   const Tensor gate = sigmoid(x);

@@ -167,6 +167,16 @@ struct Pow : FromInput {
     return T(exponent) == 0 ? T(0) : grad * slope;
   }
 };
+struct Reciprocal : FromInput {
+  double numerator;
+  SHOAL_SCALAR T value(T x) const { return T(numerator) / x; }
+  SHOAL_SCALAR T gradient(T grad, T x) const { return -grad * (T(numerator) / x / x); }
+};
+struct Exponential : FromOutput {
+  double base, log_base;
+  SHOAL_SCALAR T value(T x) const { return std::pow(T(base), x); }
+  SHOAL_SCALAR T gradient(T grad, T y) const { return grad * y * (T(base) == 0 && y <= 1 ? T(0) : T(log_base)); }
+};
 struct Clamp : FromInput {
   double low, high;
   SHOAL_SCALAR T value(T x) const {
@@ -259,13 +269,16 @@ struct Power {
 #undef SHOAL_SCALAR
 #define SHOAL_FUNCTOR(name, Functor) Functor,
 using Unary = std::variant<SHOAL_UNARY_OPS(SHOAL_FUNCTOR) Abs, Relu, LeakyRelu, Gelu, TanhGelu, Square, Cube,
-                           Pow, Clamp, Log1p, Rsqrt, Silu, Elu, Softplus, Floor, Round, Sign>;
+                           Pow, Clamp, Log1p, Rsqrt, Silu, Elu, Softplus, Floor, Round, Sign, Reciprocal, Exponential>;
 #undef SHOAL_FUNCTOR
 // clang-format on
 using Binary = std::variant<Add, Subtract, Multiply, Maximum, Minimum, Divide, SquaredError, SmoothL1, LogisticLoss,
                             AbsoluteError, LogLoss, Divergence, Power>;
+using Arithmetic = std::variant<Add, Subtract, Multiply, Divide>;
 using Comparison = std::variant<Equal, NotEqual, Less, LessEqual>;
 
+template <class F>
+concept IsArithmetic = std::is_constructible_v<Arithmetic, F>;
 template <class F>
 concept FloatingOnly = F::floating;
 template <class F>

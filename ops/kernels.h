@@ -70,10 +70,15 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
   /* Element-wise, on one shape with any strides. The output may be one of the inputs. Also bfloat16. */               \
   KERNEL(unary(const functor::Unary& op, In out, In x))                                                                \
   KERNEL(unary_grad(const functor::Unary& op, In out, In grad, In kept))                                               \
+  /* For Arithmetic, `out` and one of a and b may be bfloat16 while the other is float32. */                           \
   KERNEL(binary(const functor::Binary& op, In out, In a, In b))                                                        \
-  KERNEL(binary_grad(const functor::Binary& op, Side side, In out, In grad, In a, In b))                               \
+  KERNEL(binary_grad(const functor::Binary& op, Side side, In out, In grad, double grad_factor, In a, In b))           \
   KERNEL(compare(const functor::Comparison& op, In out, In a, In b))                                                   \
   KERNEL(where(In out, In mask, In yes, In no))                                                                        \
+  /* The same with a number on one side. As in PyTorch, only a comparison first rounds it to bfloat16. */              \
+  KERNEL(with_number(const functor::Arithmetic& op, In out, In x, Scalar number, Side side))                           \
+  KERNEL(compare_with_number(const functor::Comparison& op, In out, In x, Scalar number, Side side))                   \
+  KERNEL(where_with_number(In out, In mask, In x, Scalar number, Side side))                                           \
   /* Only extremes take bytes. A floating sum is divided by `divisor`, as are a variance's squared deviations. */      \
   /* Only sums take bfloat16, and give that or float32. */                                                             \
   KERNEL(reduce(Reducer reducer, In out, In x, Extent extent, double divisor))                                         \
@@ -125,7 +130,7 @@ SHOAL_ANYWHERE inline double clip_factor(double norm, double max_norm) {
   KERNEL(conv2d(In out, In x, In weight, In bias, const Window& window))                                               \
   KERNEL(conv2d_input_grad(In out, In grad, In weight, const Window& window))                                          \
   KERNEL(conv2d_weight_grad(In out, In grad, In x, const Window& window))                                              \
-  /* `places` (uint8 or int64) is where in its window each maximum was; max_pool2d may be given none. */               \
+  /* `places` (uint8 or int64) is where in its window each maximum was; max_pool2d may be given none. Also bfloat16. */\
   KERNEL(max_pool2d(In out, In places, In x, const Window& window))                                                    \
   KERNEL(max_pool2d_grad(In out, In grad, In places, const Window& window))                                            \
   KERNEL(avg_pool2d(In out, In x, const Window& window))                                                               \

@@ -12,9 +12,7 @@ namespace shoal {
 
 using namespace detail;
 
-namespace {
-
-Tensor unary(const char* name, const functor::Unary& f, const Tensor& input) {
+Tensor detail::floating_unary(const char* name, const functor::Unary& f, const Tensor& input) {
   const Op op(name, input);
   const Tensor x = is_floating(input.dtype()) ? input : input.to(DType::float32);
   const Tensor out = empty_like(x);
@@ -32,14 +30,33 @@ Tensor unary(const char* name, const functor::Unary& f, const Tensor& input) {
       }));
 }
 
+namespace {
+
 Tensor constant(Scalar value, const Tensor& like) { return filled({}, value, like.dtype(), like.device()); }
 
-// A number as a tensor of the dtype that an op on it and `other` has.
-Tensor number_beside(const Op& op, const Tensor& other, Scalar value) {
-  const bool wider = facts_of(value.dtype()).kind > facts_of(other.dtype()).kind;
-  const DType dtype = !wider ? other.dtype() : is_floating(value.dtype()) ? DType::float32 : value.dtype();
-  require_holds(op.name(), dtype, value);
-  return filled({}, value, dtype, other.device());
+// The dtype of an op on a tensor and a number, which must hold that number.
+DType holding(const char* name, const Tensor& x, Scalar value) {
+  const Op op(name, x);
+  const bool wider = facts_of(value.dtype()).kind > facts_of(x.dtype()).kind;
+  const DType dtype = !wider ? x.dtype() : is_floating(value.dtype()) ? DType::float32 : value.dtype();
+  require_holds(name, dtype, value);
+  return dtype;
+}
+
+void require_mask(const Op& op, const Tensor& mask) {
+  op.require(mask.dtype() == DType::boolean, "the mask is {}, but must be boolean. Write mask != 0.", mask.dtype());
+}
+
+// where(mask, number, x) if the number's side is the left, and otherwise where(mask, x, number).
+Tensor where_with_number(const Tensor& mask, const Tensor& input, Scalar number, Side side) {
+  const Op op("where", mask, input);
+  require_mask(op, mask);
+  const Shape shape = broadcast(op, mask.shape(), input.shape());
+  const Tensor on = mask.expand(shape), x = input.expand(shape), out = empty_like(x);
+  op->where_with_number(out, on, x, number, side);
+  return differentiable(op.record(out, {x}, [on = saved_for(x, on), side](const Tensor& grad) {
+    return Gradients{where_with_number(*on, grad, 0, side)};
+  }));
 }
 
 Tensor triangle(const char* name, const Tensor& x, std::int64_t diagonal, bool lower) {
@@ -56,36 +73,40 @@ Tensor triangle(const char* name, const Tensor& x, std::int64_t diagonal, bool l
 }  // namespace
 
 #define SHOAL_DEFINE(name, Functor) \
-  Tensor name(const Tensor& x) { return unary(#name, functor::Functor{}, x); }
+  Tensor name(const Tensor& x) { return floating_unary(#name, functor::Functor{}, x); }
 SHOAL_UNARY_OPS(SHOAL_DEFINE)
 #undef SHOAL_DEFINE
 
-Tensor leaky_relu(const Tensor& x, double slope) { return unary("leaky_relu", functor::LeakyRelu{{}, slope}, x); }
+Tensor leaky_relu(const Tensor& x, double slope) {
+  return floating_unary("leaky_relu", functor::LeakyRelu{{}, slope}, x);
+}
 
 Tensor gelu(const Tensor& x, Gelu form) {
-  return form == Gelu::exact ? unary("gelu", functor::Gelu{}, x) : unary("gelu", functor::TanhGelu{}, x);
+  return form == Gelu::exact ? floating_unary("gelu", functor::Gelu{}, x)
+                             : floating_unary("gelu", functor::TanhGelu{}, x);
 }
 
 Tensor pow(const Tensor& x, double exponent) {
-  if (exponent == 2) return unary("pow", functor::Square{}, x);
-  if (exponent == 3) return unary("pow", functor::Cube{}, x);
-  if (exponent == 0.5) return unary("pow", functor::Sqrt{}, x);
-  return unary("pow", functor::Pow{{}, exponent}, x);
+  if (exponent == 2) return floating_unary("pow", functor::Square{}, x);
+  if (exponent == 3) return floating_unary("pow", functor::Cube{}, x);
+  if (exponent == 0.5) return floating_unary("pow", functor::Sqrt{}, x);
+  return floating_unary("pow", functor::Pow{{}, exponent}, x);
 }
 
 Tensor abs(const Tensor& x) {
-  if (is_floating(x.dtype())) return unary("abs", functor::Abs{}, x);
+  if (is_floating(x.dtype())) return floating_unary("abs", functor::Abs{}, x);
   return x.dtype() == DType::int64 ? maximum(x, -x) : x.clone();
 }
 
 Tensor relu(const Tensor& x) {
-  return !x.defined() || is_floating(x.dtype()) ? unary("relu", functor::Relu{}, x) : maximum(x, constant(0, x));
+  return !x.defined() || is_floating(x.dtype()) ? floating_unary("relu", functor::Relu{}, x)
+                                                : maximum(x, constant(0, x));
 }
 
 Tensor clamp(const Tensor& x, Scalar low, Scalar high) {
   if (std::isnan(low.as<double>()) || std::isnan(high.as<double>())) return x * 0 + NAN;
   if (is_floating(x.dtype()) || is_floating(low.dtype()) || is_floating(high.dtype())) {
-    Tensor out = unary("clamp", functor::Clamp{{}, low.as<double>(), high.as<double>()}, x);
+    Tensor out = floating_unary("clamp", functor::Clamp{{}, low.as<double>(), high.as<double>()}, x);
     mark_bounded(out, x);
     return out;
   }
@@ -107,25 +128,24 @@ Tensor clamp(const Tensor& x, Scalar low, Scalar high) {
 
 Tensor where(const Tensor& mask, const Tensor& yes, const Tensor& no) {
   const Op op("where", mask, yes, no);
-  op.require(mask.dtype() == DType::boolean, "the mask is {}, but must be boolean. Write mask != 0.", mask.dtype());
+  require_mask(op, mask);
   const Shape shape = broadcast(op, mask.shape(), broadcast(op, yes.shape(), no.shape()));
   const DType dtype = promote(yes, no);
   const Tensor on = mask.expand(shape), a = yes.to(dtype).expand(shape), b = no.to(dtype).expand(shape);
   const Tensor out = empty_like(is_expanded(a) ? b : a);
   op->where(out, on, a, b);
   return differentiable(op.record(out, {a, b}, [on = Saved(on)](const Tensor& grad, const Node& node) {
-    const Tensor zero = constant(0, grad);
-    return Gradients{node.needs(0) ? where(*on, grad, zero) : Tensor(),
-                     node.needs(1) ? where(*on, zero, grad) : Tensor()};
+    return Gradients{node.needs(0) ? where_with_number(*on, grad, 0, Side::right) : Tensor(),
+                     node.needs(1) ? where_with_number(*on, grad, 0, Side::left) : Tensor()};
   }));
 }
 
 Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
   const Op op("masked_fill", x, mask);
-  op.require(mask.dtype() == DType::boolean, "the mask is {}, but must be boolean. Write mask != 0.", mask.dtype());
+  require_mask(op, mask);
   require_holds("masked_fill", x.dtype(), value);
   broadcast(op, x.shape(), mask.shape());
-  return where(mask, constant(value, x), x);
+  return where_with_number(mask, x, value, Side::left);
 }
 
 Tensor tril(const Tensor& x) { return triangle("tril", x, 0, true); }
@@ -142,35 +162,35 @@ bool allclose(const Tensor& a, const Tensor& b, double rtol, double atol) {
 
 template <class>
 Tensor silu(const Tensor& x) {
-  return unary("silu", functor::Silu{}, x);
+  return floating_unary("silu", functor::Silu{}, x);
 }
 template <class>
 Tensor softplus(const Tensor& x, Scalar beta, Scalar threshold) {
-  return unary("softplus", functor::Softplus{{}, beta.as<double>(), threshold.as<double>()}, x);
+  return floating_unary("softplus", functor::Softplus{{}, beta.as<double>(), threshold.as<double>()}, x);
 }
 template <class>
 Tensor elu(const Tensor& x, Scalar alpha) {
-  return unary("elu", functor::Elu{{}, alpha.as<double>()}, x);
+  return floating_unary("elu", functor::Elu{{}, alpha.as<double>()}, x);
 }
 template <class>
 Tensor log1p(const Tensor& x) {
-  return unary("log1p", functor::Log1p{}, x);
+  return floating_unary("log1p", functor::Log1p{}, x);
 }
 template <class>
 Tensor rsqrt(const Tensor& x) {
-  return unary("rsqrt", functor::Rsqrt{}, x);
+  return floating_unary("rsqrt", functor::Rsqrt{}, x);
 }
 template <class>
 Tensor floor(const Tensor& x) {
-  return is_floating(x.dtype()) ? unary("floor", functor::Floor{}, x) : x.clone();
+  return is_floating(x.dtype()) ? floating_unary("floor", functor::Floor{}, x) : x.clone();
 }
 template <class>
 Tensor round(const Tensor& x) {
-  return is_floating(x.dtype()) ? unary("round", functor::Round{}, x) : x.clone();
+  return is_floating(x.dtype()) ? floating_unary("round", functor::Round{}, x) : x.clone();
 }
 template <class>
 Tensor sign(const Tensor& x) {
-  if (is_floating(x.dtype())) return unary("sign", functor::Sign{}, x);
+  if (is_floating(x.dtype())) return floating_unary("sign", functor::Sign{}, x);
   return x.dtype() == DType::boolean ? x.clone() : clamp(x, -1, 1);
 }
 
@@ -180,7 +200,8 @@ Tensor pow(const Tensor& x, const Tensor& exponent) {
 }
 template <class>
 Tensor pow(Scalar base, const Tensor& exponent) {
-  return pow(number_beside(Op("pow", exponent), exponent, base.as<double>()), exponent);
+  const auto number = base.as<double>();
+  return floating_unary("pow", functor::Exponential{{}, number, std::log(number)}, exponent);
 }
 
 template <class>
@@ -212,11 +233,11 @@ Tensor isfinite(const Tensor& x) {
 
 template <class>
 Tensor where(const Tensor& mask, const Tensor& yes, Scalar no) {
-  return where(mask, yes, number_beside(Op("where", yes), yes, no));
+  return where_with_number(mask, yes.to(holding("where", yes, no)), no, Side::right);
 }
 template <class>
 Tensor where(const Tensor& mask, Scalar yes, const Tensor& no) {
-  return where(mask, number_beside(Op("where", no), no, yes), no);
+  return where_with_number(mask, no.to(holding("where", no, yes)), yes, Side::left);
 }
 template <class>
 Tensor where(const Tensor& mask, Scalar yes, Scalar no) {

@@ -10,7 +10,7 @@ sources += portable_sources + files(
   'arithmetic.cpp', 'attention.cpp', 'classification.cpp', 'conv.cpp', 'create.cpp', 'derivatives.cpp',
   'group_norm.cpp', 'index.cpp', 'loss.cpp', 'math.cpp', 'matmul.cpp', 'members.cpp', 'multi_tensor.cpp',
   'normalize.cpp', 'norms.cpp', 'op.cpp', 'pick.cpp', 'pool.cpp', 'print.cpp', 'recurrence.cpp', 'reduce.cpp',
-  'resize.cpp', 'scan.cpp', 'slice.cpp', 'sort.cpp', 'view.cpp',
+  'resize.cpp', 'scan.cpp', 'slice.cpp', 'sort.cpp', 'view.cpp', 'numbers.cpp',
 )
 subdir('cpu')
 install_headers('conv.h', 'create.h', 'index.h', 'loss.h', 'math.h', 'matmul.h', 'normalize.h', 'reduce.h',

@@ -85,6 +85,8 @@ Shape with_dim(const Shape& shape, int dim, std::int64_t size);
 // Strides that put dimension 1 innermost: NHWC for an image.
 Shape channels_last(const Shape& shape);
 
+// A recorded op of one tensor, which is made floating if it is not.
+Tensor floating_unary(const char* name, const functor::Unary& functor, const Tensor& x);
 // A recorded op of two floating tensors that broadcast, for a functor that has its gradients. With a divisor, the
 // result is the sum of its elements over that.
 Tensor floating_binary(const char* name, const functor::Binary& functor, const Tensor& a, const Tensor& b,

@@ -34,8 +34,7 @@ struct InPlace {
       : parameter(flat_view(tensors.parameter)),
         grad(flat_view(tensors.grad)),
         direction(view(tensors.scratch, grad.shape(), {1})),
-        temporary(view(tensors.scratch, grad.shape(), {1}, grad.numel())),
-        constant(view(tensors.scratch, {}, {}, 2 * grad.numel())) {
+        temporary(view(tensors.scratch, grad.shape(), {1}, grad.numel())) {
     if (weight_decay == 0) return;
     apply(multiply, direction, parameter, weight_decay);
     apply(add, direction, direction, grad);
@@ -45,9 +44,8 @@ struct InPlace {
   static void apply(const functor::Binary& op, const Tensor& out, const Tensor& a, const Tensor& b) {
     kernels(out.device()).binary(op, out, a, b);
   }
-  void apply(const functor::Binary& op, const Tensor& out, const Tensor& a, double b) const {
-    fill(constant, b);
-    apply(op, out, a, view(constant, out.shape(), {0}));
+  static void apply(const functor::Arithmetic& op, const Tensor& out, const Tensor& a, double b) {
+    kernels(out.device()).with_number(op, out, a, b, Side::right);
   }
   static void root(const Tensor& out, const Tensor& x) { kernels(out.device()).unary(functor::Sqrt{}, out, x); }
 
@@ -68,7 +66,7 @@ struct InPlace {
 
   Tensor parameter;
   Tensor grad;  // with the weight decay; good until `direction` is written
-  Tensor direction, temporary, constant;
+  Tensor direction, temporary;
 };
 
 }  // namespace
@@ -95,14 +93,15 @@ void update(const Composed& tensors, const optim::RMSpropOptions& options, const
     on.blend(grad_avg, on.grad, options.alpha);
     InPlace::apply(multiply, divisor, grad_avg, grad_avg);
     InPlace::apply(subtract, divisor, square_avg, divisor);
-    on.apply(functor::Maximum{}, divisor, divisor, 0);  // rounding can take a steady gradient's variance below 0
+    // Rounding can take a steady gradient's variance below 0.
+    kernels(divisor.device()).unary(functor::Relu{}, divisor, divisor);
   }
   InPlace::root(divisor, options.centered ? divisor : square_avg);
-  on.apply(add, divisor, divisor, options.eps);
+  InPlace::apply(add, divisor, divisor, options.eps);
   InPlace::apply(divide, on.direction, on.grad, divisor);
   if (options.momentum == 0) return on.descend(on.direction, settings.lr);
   const Tensor velocity = flat_view(tensors.buffers.front());
-  on.apply(multiply, velocity, velocity, options.momentum);
+  InPlace::apply(multiply, velocity, velocity, options.momentum);
   InPlace::apply(add, velocity, velocity, on.direction);
   on.descend(velocity, settings.lr);
 }
@@ -112,7 +111,7 @@ void update(const Composed& tensors, const optim::AdadeltaOptions& options, cons
   const InPlace on(tensors, settings.weight_decay);
   const Tensor square_avg = flat_view(tensors.buffers[0]), acc_delta = flat_view(tensors.buffers[1]);
   const auto root_of = [&](const Tensor& average) {
-    on.apply(add, on.temporary, average, options.eps);
+    InPlace::apply(add, on.temporary, average, options.eps);
     InPlace::root(on.temporary, on.temporary);
     return on.temporary;
   };

@@ -96,8 +96,8 @@ struct Composed {
   std::span<const Tensor> buffers;
   const Tensor& scratch;
 };
-// Two intermediate results and a constant.
-inline std::int64_t scratch_size(std::int64_t numel) { return 2 * numel + 1; }
+// Two intermediate results.
+inline std::int64_t scratch_size(std::int64_t numel) { return 2 * numel; }
 
 void update(const Composed& tensors, const optim::RMSpropOptions& options, const StepSettings& settings);
 void update(const Composed& tensors, const optim::AdadeltaOptions& options, const StepSettings& settings);

@@ -15,20 +15,40 @@ void map_unary_grad(F f, In out, In grad, In kept) {
                        kept);
 }
 
-template <class Out, class T, class F>
+template <class Out, class A, class B = A, class F>
 void map_binary(F f, In out, In a, In b) {
-  launch::map<Out, T, T>([=] SHOAL_DEVICE(T x, T y) { return Out(f.value(Wide<T>(x), Wide<T>(y))); }, out, a, b);
+  launch::map<Out, A, B>([=] SHOAL_DEVICE(A x, B y) { return Out(f.value(Wide<A>(x), Wide<B>(y))); }, out, a, b);
 }
 
 template <class T, class F>
-void map_binary_grad(F f, Side side, In out, In grad, In a, In b) {
+void map_binary_grad(F f, Side side, In out, In grad, Wide<T> factor, In a, In b) {
+  using W = Wide<T>;
   if (side == Side::left) {
-    launch::map<T, T, T, T>([=] SHOAL_DEVICE(T g, T x, T y) { return T(f.template left<Wide<T>>(g, x, y)); }, out, grad,
-                            a, b);
+    launch::map<T, T, T, T>([=] SHOAL_DEVICE(T g, T x, T y) { return T(f.left(g * factor, W(x), W(y))); }, out, grad, a,
+                            b);
   } else {
-    launch::map<T, T, T, T>([=] SHOAL_DEVICE(T g, T x, T y) { return T(f.template right<Wide<T>>(g, x, y)); }, out,
-                            grad, a, b);
+    launch::map<T, T, T, T>([=] SHOAL_DEVICE(T g, T x, T y) { return T(f.right(g * factor, W(x), W(y))); }, out, grad,
+                            a, b);
   }
+}
+
+// One kernel serves both sides, since choosing costs nothing beside the trip to memory.
+template <class T, class Out, class F>
+void map_with_number(F f, In out, In x, Wide<T> number, Side side) {
+  const bool first = side == Side::left;
+  launch::map<Out, T>(
+      [=] SHOAL_DEVICE(T element) {
+        const Wide<T> value = element;
+        return Out(f.value(first ? number : value, first ? value : number));
+      },
+      out, x);
+}
+
+template <class T>
+void map_where_with_number(In out, In mask, In x, T number, Side side) {
+  const std::uint8_t chosen = side == Side::left;
+  launch::map<T, std::uint8_t, T>([=] SHOAL_DEVICE(std::uint8_t on, T value) { return on == chosen ? number : value; },
+                                  out, mask, x);
 }
 
 template <class T>
@@ -45,6 +65,16 @@ void dispatch_numbers(DType dtype, Body body) {
   dispatch_wide(dtype, body);
 }
 
+// The same, for the dtypes that a functor takes.
+template <class F, class Body>
+void dispatch_for(DType dtype, Body body) {
+  if constexpr (functor::FloatingOnly<F>) {
+    dispatch_any_floating(dtype, body);
+  } else {
+    dispatch_numbers(dtype, body);
+  }
+}
+
 }  // namespace
 
 void Portable::unary(const functor::Unary& op, In out, In x) const {
@@ -59,20 +89,21 @@ void Portable::unary_grad(const functor::Unary& op, In out, In grad, In kept) co
 
 void Portable::binary(const functor::Binary& op, In out, In a, In b) const {
   const auto run = [&]<class F>(F f) {
-    const auto typed = [&]<class T>(T) { map_binary<T, T>(f, out, a, b); };
-    if constexpr (functor::FloatingOnly<F>) {
-      dispatch_any_floating(a.dtype(), typed);
-    } else {
-      dispatch_numbers(a.dtype(), typed);
+    if constexpr (functor::IsArithmetic<F>) {
+      if (a.dtype() != out.dtype()) return map_binary<BFloat16, float, BFloat16>(f, out, a, b);
+      if (b.dtype() != out.dtype()) return map_binary<BFloat16, BFloat16, float>(f, out, a, b);
     }
+    dispatch_for<F>(a.dtype(), [&]<class T>(T) { map_binary<T, T>(f, out, a, b); });
   };
   std::visit(run, op);
 }
 
-void Portable::binary_grad(const functor::Binary& op, Side side, In out, In grad, In a, In b) const {
+void Portable::binary_grad(const functor::Binary& op, Side side, In out, In grad, double grad_factor, In a,
+                           In b) const {
   const auto run = [&]<class F>([[maybe_unused]] F f) {
     if constexpr (functor::HasGradients<F>) {
-      dispatch_any_floating(out.dtype(), [&]<class T>(T) { map_binary_grad<T>(f, side, out, grad, a, b); });
+      dispatch_any_floating(out.dtype(),
+                            [&]<class T>(T) { map_binary_grad<T>(f, side, out, grad, Wide<T>(grad_factor), a, b); });
     }
   };
   std::visit(run, op);
@@ -85,6 +116,25 @@ void Portable::compare(const functor::Comparison& op, In out, In a, In b) const 
 
 void Portable::where(In out, In mask, In yes, In no) const {
   dispatch_width(out.dtype(), [&]<class T>(T) { map_where<T>(out, mask, yes, no); });
+}
+
+void Portable::with_number(const functor::Arithmetic& op, In out, In x, Scalar number, Side side) const {
+  const auto run = [&]<class F>(F f) {
+    dispatch_for<F>(x.dtype(), [&]<class T>(T) { map_with_number<T, T>(f, out, x, number.as<Wide<T>>(), side); });
+  };
+  std::visit(run, op);
+}
+
+void Portable::compare_with_number(const functor::Comparison& op, In out, In x, Scalar number, Side side) const {
+  const auto run = [&](auto f) {
+    dispatch_numbers(x.dtype(), [&]<class T>(T) { map_with_number<T, std::uint8_t>(f, out, x, number.as<T>(), side); });
+  };
+  std::visit(run, op);
+}
+
+void Portable::where_with_number(In out, In mask, In x, Scalar number, Side side) const {
+  if (x.dtype() == DType::boolean) return map_where_with_number<std::uint8_t>(out, mask, x, number.as<bool>(), side);
+  dispatch_numbers(x.dtype(), [&]<class T>(T) { map_where_with_number(out, mask, x, number.as<T>(), side); });
 }
 
 }  // namespace shoal::detail::SHOAL_BACKEND

@@ -222,6 +222,25 @@ TEST_CASE("under Autocast, GPT-2 is within its budgets and ResNet-18 under its c
   CHECK(images.peak_megabytes <= 3030);
 }
 
+TEST_CASE("a number travels with the kernel that uses it, forward and backward") {
+  const Tensor x = randn({64, 64}).requires_grad_(), grad = ones({64, 64}), mask = grad > 0;
+  const auto launches = [&](const std::function<Tensor()>& op) {
+    start_counting(gpus(1));
+    if (const Tensor y = op(); y.requires_grad()) autograd::grad(y, {x}, {.grad = grad});
+    return stop_counting(gpus(1)).launches();
+  };
+  const std::int64_t plain = launches([&] { return exp(x); });
+  CHECK(launches([&] { return x / 8; }) == plain);
+  CHECK(launches([&] { return 8 / x; }) == plain);
+  CHECK(launches([&] { return 0.1 * x; }) == plain);
+  CHECK(launches([&] { return 1 - x; }) == plain);
+  CHECK(launches([&] { return pow(2.5, x); }) == plain);
+  CHECK(launches([&] { return masked_fill(x, mask, -1); }) == plain);
+  CHECK(launches([&] { return grad + 1; }) == 1);
+  CHECK(launches([&] { return grad < 1; }) == 1);
+  CHECK(launches([&, y = Tensor(grad)]() mutable { return y *= 1; }) == 1);
+}
+
 TEST_CASE("clipping waits for the GPU once, or not at all if the norm stays there") {
   Job job = gpt2();
   const auto clipped = [&](const std::string& name, auto clip) {
