@@ -75,7 +75,6 @@ Pool2dOptions in_one_row(const Pool1dOptions& options) {
 
 Tensor max_pool2d(const Tensor& input, Size2d kernel, Pool2dOptions options) {
   if (input.defined() && input.dim() == 3) return max_pool2d(input.unsqueeze(0), kernel, options).squeeze(0);
-  if (is_bfloat16(input)) return in_float32(input, [&](const Tensor& x) { return max_pool2d(x, kernel, options); });
   const Op op("max_pool2d", input);
   const Window window = pool_window(op, input, kernel, options);
   const Shape shape = output_shape(op, input, input.size(1), window, options.ceil_mode);
@@ -88,7 +87,8 @@ Tensor max_pool2d(const Tensor& input, Size2d kernel, Pool2dOptions options) {
 
 Tensor avg_pool2d(const Tensor& input, Size2d kernel, Pool2dOptions options) {
   if (input.defined() && input.dim() == 3) return avg_pool2d(input.unsqueeze(0), kernel, options).squeeze(0);
-  if (is_bfloat16(input)) return in_float32(input, [&](const Tensor& x) { return avg_pool2d(x, kernel, options); });
+  if (is_bfloat16(input) && options.ceil_mode)  // which takes two steps, and must round only once
+    return in_float32(input, [&](const Tensor& x) { return avg_pool2d(x, kernel, options); });
   const Op op("avg_pool2d", input);
   const Window w = pool_window(op, input, kernel, options);
   Tensor out = averaged(input, output_shape(op, input, input.size(1), w, options.ceil_mode), w);

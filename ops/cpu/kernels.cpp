@@ -65,7 +65,8 @@ bool suits_patches(const Tensor& input, const Tensor& weight, const Window& wind
 }
 
 bool suits_vectors(const Tensor& image, const Tensor& places) {
-  return is_float32(image) && image.size(1) >= cpu::lane_count && (!places.defined() || places.dtype() == DType::uint8);
+  return image.dtype() != DType::float64 && image.size(1) >= cpu::lane_count &&
+         (!places.defined() || places.dtype() == DType::uint8);
 }
 
 class Tuned final : public Reference {

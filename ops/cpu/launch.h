@@ -170,7 +170,4 @@ void rows(Device /*device*/, std::int64_t count, std::int64_t length, const F& f
   });
 }
 
-// Into how many parts to cut work that every part must scan whole. The result must not depend on it.
-inline std::int64_t stripes() { return thread_budget(); }
-
 }  // namespace shoal::detail::cpu::launch

@@ -1,4 +1,6 @@
 // Pooling, eight channels at a time. oneDNN's maximum drops NaN, and in version 2 is twenty times slower.
+#include <utility>
+
 #include "engine/cpu/lanes.h"
 #include "ops/cpu/tuned.h"
 #include "ops/portable/image.h"
@@ -8,6 +10,26 @@ namespace {
 
 using Bytes = std::uint8_t __attribute__((vector_size(32)));
 using Words = std::uint64_t __attribute__((vector_size(32)));
+using Halves = std::uint16_t __attribute__((vector_size(32)));
+using EightHalves = std::uint16_t __attribute__((vector_size(16)));
+using Bits = std::uint32_t __attribute__((vector_size(32)));
+
+using cpu::load;
+using cpu::store;
+
+Floats load(const BFloat16* from) {
+  EightHalves halves;
+  std::memcpy(&halves, from, sizeof halves);
+  return Floats(__builtin_convertvector(halves, Bits) << 16);
+}
+
+// Rounds as BFloat16 does.
+void store(BFloat16* to, Floats values) {
+  const Bits bits = Bits(values), rounded = bits + 0x7FFF + (bits >> 16 & 1);
+  const auto halves = Halves(values != values ? Bits{} + 0x7FC00000 : rounded);
+  const EightHalves upper = __builtin_shufflevector(halves, halves, 1, 3, 5, 7, 9, 11, 13, 15);
+  std::memcpy(static_cast<void*>(to), &upper, sizeof upper);
+}
 
 // Between eight places in memory and one in each lane. __builtin_convertvector would go lane by lane.
 Ints load_places(const std::uint8_t* from) {
@@ -77,11 +99,10 @@ void for_output(const Tensor& out, const Tensor& x, const Window& window, const 
   });
 }
 
-}  // namespace
-
-void max_pool2d(const Tensor& out, const Tensor& places, const Tensor& x, const Window& window) {
+template <class T>
+void max_pool(const Tensor& out, const Tensor& places, const Tensor& x, const Window& window) {
   for_output(out, x, window,
-             [from = data<float>(x), to = data<float>(out), chosen = data<std::uint8_t>(places)](
+             [from = data<T>(x), to = data<T>(out), chosen = data<std::uint8_t>(places)](
                  const Patch& patch, int64_t c, const Window& w, const Image& input) {
                Floats best = load(from + patch.input + c);
                Ints best_place = Ints{} + patch.place;
@@ -96,50 +117,77 @@ void max_pool2d(const Tensor& out, const Tensor& places, const Tensor& x, const 
              });
 }
 
-void avg_pool2d(const Tensor& out, const Tensor& x, const Window& window) {
-  for_output(out, x, window,
-             [from = data<float>(x), to = data<float>(out)](const Patch& patch, int64_t c, const Window& w,
-                                                            const Image& input) {
-               Floats sum{};
-               for_pixels(patch, w, input,
-                          [&](int64_t offset, std::int32_t) { sum += load(from + patch.input + c + offset); });
-               store(to + patch.output + c, sum / static_cast<float>(w.height * w.width));
-             });
+template <class T>
+void avg_pool(const Tensor& out, const Tensor& x, const Window& window) {
+  for_output(
+      out, x, window,
+      [from = data<T>(x), to = data<T>(out)](const Patch& patch, int64_t c, const Window& w, const Image& input) {
+        Floats sum{};
+        for_pixels(patch, w, input,
+                   [&](int64_t offset, std::int32_t) { sum += load(from + patch.input + c + offset); });
+        store(to + patch.output + c, sum / static_cast<float>(w.height * w.width));
+      });
 }
 
+// The gradient of image `n`. It is summed in `sums`, which for float32 is that image of `out`.
+template <class T>
+void unpool_image(const Tensor& out, const Tensor& grad, const Tensor& places, const Window w, int64_t n, float* sums) {
+  const Image input(out), output(grad);
+  const T* from = data<T>(grad) + output.at(n, 0, 0, 0);
+  const auto* chosen = places.defined() ? data<std::uint8_t>(places) + output.at(n, 0, 0, 0) : nullptr;
+  const auto spread = [&](const Patch& patch) {
+    for (int64_t first = 0; first < output.channels; first += lane_count) {
+      const int64_t c = std::min(first, output.channels - lane_count);
+      const Ints fresh = Ints{0, 1, 2, 3, 4, 5, 6, 7} >= static_cast<std::int32_t>(first - c);
+      Floats g = load(from + patch.output + c);
+      if (!chosen) g /= static_cast<float>(w.height * w.width);
+      const Ints place_of = chosen ? load_places(chosen + patch.output + c) : Ints{};
+      for_pixels(patch, w, input, [&](int64_t offset, std::int32_t place) {
+        float* dx = sums + patch.input + c + offset;
+        store(dx, load(dx) + Floats(Ints(g) & fresh & (place_of == (chosen ? place : 0))));
+      });
+    }
+  };
+  // Lines are cleared just before their first window and rounded just after their last, while they are in the cache.
+  const auto start_of = [&](int64_t line) { return input.at(0, std::clamp<int64_t>(line, 0, input.height), 0, 0); };
+  for (int64_t y = 0, cleared = 0; y < output.height; ++y) {
+    const bool last = y + 1 == output.height;
+    const int64_t top = y * w.stride_y - w.pad_y;
+    const int64_t reach = start_of(last ? input.height : top + std::max(w.height, w.stride_y));
+    std::fill(sums + std::exchange(cleared, reach), sums + reach, 0.0F);
+    for_patches(w, input, output, 0, y, spread);
+    if constexpr (std::same_as<T, BFloat16>) {
+      T* to = data<T>(out) + input.at(n, 0, 0, 0);
+      const int64_t first = start_of(top), end = last ? reach : start_of(top + w.stride_y);
+      for_vectors(end - first, [&](int64_t i) { store(to + first + i, load(sums + first + i)); });
+    }
+  }
+}
+
+}  // namespace
+
+void max_pool2d(const Tensor& out, const Tensor& places, const Tensor& x, const Window& window) {
+  (x.dtype() == DType::bfloat16 ? max_pool<BFloat16> : max_pool<float>)(out, places, x, window);
+}
+
+void avg_pool2d(const Tensor& out, const Tensor& x, const Window& window) {
+  (x.dtype() == DType::bfloat16 ? avg_pool<BFloat16> : avg_pool<float>)(out, x, window);
+}
+
+// One image per thread at a time, since windows may overlap.
 void pool2d_grad(const Tensor& out, const Tensor& grad, const Tensor& places, const Window& window) {
-  // One image per thread at a time, since windows may overlap.
-  parallel_for(out.size(0), out.numel() / out.size(0), [&](int64_t begin, int64_t end) {
-    vectorized([&] {
-      const Window w = window;
-      const Image input(out), output(grad);
-      const float* from = data<float>(grad);
-      const auto* chosen = data<std::uint8_t>(places);
-      float* to = data<float>(out);
-      const auto spread = [&](const Patch& patch) {
-        for (int64_t first = 0; first < output.channels; first += lane_count) {
-          const int64_t c = std::min(first, output.channels - lane_count);
-          const Ints fresh = Ints{0, 1, 2, 3, 4, 5, 6, 7} >= static_cast<std::int32_t>(first - c);
-          Floats g = load(from + patch.output + c);
-          if (!chosen) g /= static_cast<float>(w.height * w.width);
-          const Ints place_of = chosen ? load_places(chosen + patch.output + c) : Ints{};
-          for_pixels(patch, w, input, [&](int64_t offset, std::int32_t place) {
-            float* dx = to + patch.input + c + offset;
-            store(dx, load(dx) + Floats(Ints(g) & fresh & (place_of == (chosen ? place : 0))));
-          });
-        }
-      };
-      for (int64_t n = begin; n < end; ++n) {
-        // Lines are cleared just before their first window, while they stay in the cache.
-        for (int64_t y = 0, cleared = 0; y < output.height; ++y) {
-          const int64_t reach =
-              y + 1 == output.height ? input.height : std::min(y * w.stride_y - w.pad_y + w.height, input.height);
-          std::fill(to + input.at(n, cleared, 0, 0), to + input.at(n, reach, 0, 0), 0.0F);
-          cleared = reach;
-          for_patches(w, input, output, n, y, spread);
-        }
-      }
+  const int64_t images = out.size(0), size = out.numel() / images;
+  if (out.dtype() == DType::float32) {
+    return parallel_for(images, size, [&](int64_t begin, int64_t end) {
+      for (int64_t n = begin; n < end; ++n)
+        vectorized([&] { unpool_image<float>(out, grad, places, window, n, data<float>(out) + n * size); });
     });
+  }
+  const int64_t parts = std::min<int64_t>(images, thread_budget());
+  const Tensor sums = empty({parts, size}, DType::float32, out.device());
+  parallel_for(parts, out.numel() / parts, [&](int64_t begin, int64_t end) {
+    for (int64_t n = begin * images / parts; n < end * images / parts; ++n)
+      vectorized([&] { unpool_image<BFloat16>(out, grad, places, window, n, data<float>(sums) + begin * size); });
   });
 }
 

@@ -205,6 +205,4 @@ void rows(Device device, std::int64_t count, std::int64_t length, F f) {
   start_blocks(device, threads, static_cast<int>(block), rows_kernel<F>, count, std::countr_zero(lanes), f);
 }
 
-inline std::int64_t stripes() { return 256; }
-
 }  // namespace shoal::detail::gpu::launch

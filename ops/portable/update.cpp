@@ -12,7 +12,7 @@ constexpr int64_t chunk_length = 4096;
 template <class T, int N>
 struct Chunk {
   T* data[N];
-  int64_t length;
+  int length;
   int64_t number;  // in the whole list
 };
 
@@ -32,14 +32,15 @@ struct Table {
   int64_t numel[capacity];
   T* data[capacity][N];
 
-  SHOAL_DEVICE void operator()(int64_t row, launch::Row threads) const {
+  SHOAL_DEVICE void operator()(int64_t launched, launch::Row threads) const {
+    const auto row = static_cast<int>(launched);
     int entry = 0;
     for (int end = size; end - entry > 1;) {
       const int middle = (entry + end) / 2;
       (first_row[middle] <= row ? entry : end) = middle;
     }
     const int64_t offset = (row - first_row[entry]) * chunk_length;
-    Chunk<T, N> chunk{{}, lesser(numel[entry] - offset, chunk_length), earlier_chunks + row};
+    Chunk<T, N> chunk{{}, static_cast<int>(lesser(numel[entry] - offset, chunk_length)), earlier_chunks + row};
     for (int k = 0; k < N; ++k) chunk.data[k] = data[entry][k] ? data[entry][k] + offset : nullptr;
     const Body local = body;  // its captures can now stay in registers
     local(chunk, threads);
@@ -59,7 +60,7 @@ void for_each_chunk(const TensorList& list, Body body) {
       rows += ceil_div(entry->numel, chunk_length);
       numel += entry->numel;
     }
-    launch::rows(list.device, rows, numel / rows, table);
+    launch::rows<T>(list.device, rows, numel / rows, table);
     table.earlier_chunks += rows;
   }
 }
@@ -70,15 +71,16 @@ void sgd_update(const TensorList& list, const SgdStep& step) {
   const W lr = W(step.lr), momentum = W(step.momentum), decay = W(step.weight_decay);
   const bool nesterov = step.nesterov;
   for_each_chunk<T, 3>(list, [=] SHOAL_DEVICE(Chunk<T, 3> chunk, launch::Row threads) {
-    T *p = chunk.data[0], *grads = chunk.data[1], *v = chunk.data[2];
-    const auto gradient = [&](int64_t i) { return grads[i] + (decay == 0 ? W(0) : decay * p[i]); };
-    if (!v) return threads.each(chunk.length, [&](int64_t i) { p[i] = T(p[i] - lr * gradient(i)); });
-    threads.each(chunk.length, [&](int64_t i) {
-      const W g = gradient(i);
-      const W speed = momentum * v[i] + g;
-      v[i] = T(speed);
-      p[i] = T(p[i] - lr * (nesterov ? g + momentum * speed : speed));
-    });
+    const T* grads = chunk.data[1];
+    const auto decayed = [&](W grad, W weight) { return grad + (decay == 0 ? W(0) : decay * weight); };
+    const auto plain = [&](int64_t, T& p, T grad) { p = T(p - lr * decayed(grad, p)); };
+    const auto with_momentum = [&](int64_t, T& p, T grad, T& v) {
+      const W g = decayed(grad, p), speed = momentum * v + g;
+      v = T(speed);
+      p = T(p - lr * (nesterov ? g + momentum * speed : speed));
+    };
+    if (!chunk.data[2]) return threads.packed(chunk.length, plain, chunk.data[0], grads);
+    threads.packed(chunk.length, with_momentum, chunk.data[0], grads, chunk.data[2]);
   });
 }
 
@@ -89,32 +91,37 @@ void adam_update(const TensorList& list, const AdamStep& step) {
   const W beta2 = W(step.beta2), rate1 = W(1 - step.beta1), rate2 = W(1 - step.beta2);
   const W decay = W(step.weight_decay), shrink = W(step.shrink);
   for_each_chunk<T, 4>(list, [=] SHOAL_DEVICE(Chunk<T, 4> chunk, launch::Row threads) {
-    T *p = chunk.data[0], *grads = chunk.data[1], *m = chunk.data[2], *v = chunk.data[3];
-    threads.each(chunk.length, [&](int64_t i) {
-      const W weight = p[i];
-      const W g = grads[i] + (decay == 0 ? W(0) : decay * weight);
-      const W first = m[i] + rate1 * (g - m[i]);
-      const W second = beta2 * v[i] + rate2 * g * g;
-      m[i] = T(first);
-      v[i] = T(second);
-      p[i] = T(weight * shrink - size * first / (std::sqrt(second) * correction + eps));
-    });
+    const T* grads = chunk.data[1];
+    const auto update = [&](int64_t, T& p, T grad, T& m, T& v) {
+      const W weight = p;
+      const W g = grad + (decay == 0 ? W(0) : decay * weight);
+      const W first = m + rate1 * (g - m);
+      const W second = beta2 * v + rate2 * g * g;
+      m = T(first);
+      v = T(second);
+      p = T(weight * shrink - size * first / (std::sqrt(second) * correction + eps));
+    };
+    threads.packed(chunk.length, update, chunk.data[0], grads, chunk.data[2], chunk.data[3]);
   });
 }
 
 template <class T>
 void copy_chunks(const TensorList& list) {
   for_each_chunk<T, 2>(list, [] SHOAL_DEVICE(Chunk<T, 2> chunk, launch::Row threads) {
-    T *to = chunk.data[0], *from = chunk.data[1];
-    if (!from) return threads.each(chunk.length, [&](int64_t i) { to[i] = 0; });
-    threads.each(chunk.length, [&](int64_t i) { to[i] = from[i]; });
+    const T* source = chunk.data[1];
+    const auto clear = [](int64_t, T& to) { to = 0; };
+    const auto copy = [](int64_t, T& to, T from) { to = from; };
+    source ? threads.packed(chunk.length, copy, chunk.data[0], source)
+           : threads.packed(chunk.length, clear, chunk.data[0]);
   });
 }
 
 template <class T>
 void add_chunks(const TensorList& list) {
   for_each_chunk<T, 2>(list, [] SHOAL_DEVICE(Chunk<T, 2> chunk, launch::Row threads) {
-    threads.each(chunk.length, [&](int64_t i) { chunk.data[0][i] = T(chunk.data[0][i] + chunk.data[1][i]); });
+    const T* source = chunk.data[1];
+    const auto add = [](int64_t, T& sum, T term) { sum = T(sum + term); };
+    threads.packed(chunk.length, add, chunk.data[0], source);
   });
 }
 
@@ -127,11 +134,11 @@ SHOAL_DEVICE double norm_of(launch::Row threads, const T* x, int64_t count) {
         count, 0.0, [&](int64_t i) { return std::fabs(x[i]); }, Combine<functor::Maximum>{});
     if (largest > 0 && largest < HUGE_VAL) unit = largest;
   }
-  const auto square = [&](int64_t i) {
-    const double value = sizeof(T) == sizeof(double) ? x[i] / unit : double(x[i]);
+  const auto square = [&](int64_t, T element) {
+    const double value = sizeof(T) == sizeof(double) ? element / unit : double(element);
     return value * value;
   };
-  return unit * std::sqrt(threads.reduce(count, 0.0, square, Plus{}));
+  return unit * std::sqrt(threads.sum<double>(count, square, x));
 }
 
 template <class T>
@@ -147,9 +154,13 @@ template <class T>
 void clip_chunks(const TensorList& list, In whole_norm, double max_norm) {
   const double* norm = data<double>(whole_norm);
   for_each_chunk<T, 1>(list, [=] SHOAL_DEVICE(Chunk<T, 1> chunk, launch::Row threads) {
-    const double factor = clip_factor(*norm, max_norm);  // which may be too small for a float
+    const double factor = clip_factor(*norm, max_norm);
     if (factor >= 1) return;
-    threads.each(chunk.length, [&](int64_t i) { chunk.data[0][i] = T(chunk.data[0][i] * factor); });
+    // A factor that is too small for a float is applied in two steps.
+    const bool tiny = factor < 0x1p-100;
+    const auto first = Wide<T>(tiny ? factor * 0x1p100 : factor), second = Wide<T>(tiny ? 0x1p-100 : 1);
+    const auto scale = [&](int64_t, T& x) { x = T(x * first * second); };
+    threads.packed(chunk.length, scale, chunk.data[0]);
   });
 }
 
