@@ -7,6 +7,9 @@ simulate = get_option('simulated_cuda').disable_auto_if(not have_cuda).require(
 test('find_toolkit', python, args: ['-B', files('find_toolkit_test.py')], suite: 'cpu')
 test('gpu-check', python, args: ['-B', files('gpu_check_test.py')], suite: 'scripts', timeout: 120)
 
+test('map_plan', executable('test_map_plan', 'map_plan_test.cpp', '../../engine/cuda/map_plan.cpp',
+  dependencies: test_deps, kwargs: light), suite: 'cpu')
+
 gpu_programs = {}
 if have_cuda or simulate
   gpu_programs += {'backend': executable('test_cuda_backend', 'backend_test.cpp', 'products_test.cpp',
@@ -25,6 +28,10 @@ mixed = {'SHOAL_TEST_DEVICES': 'cuda:0,cpu:0'}
 not_ddp = '--source-file-exclude=*distributed_test*,*training_test*,*mixed_losses_test*,*/distributed/*'  # unlike devices round differently
 
 if have_cuda
+  test('sass', python, args: ['-B', files('sass.py'), cuda_plugin], suite: 'no_gpu', timeout: 600)
+  slow_kernels = custom_target(input: 'slow_kernels.cu', output: 'slow_kernels.o',
+    command: [nvcc, '-c', '@INPUT@', '-o', '@OUTPUT@'])
+  test('sass_rules', python, args: ['-B', files('sass_test.py'), slow_kernels], suite: 'no_gpu', timeout: 120)
   test('cudnn_descriptors',
     executable('test_cudnn_descriptors', descriptor_sources, dependencies: [test_deps, cuda_headers],
       link_args: toolkit['cudnn'], build_rpath: cuda_rpath, kwargs: light),
