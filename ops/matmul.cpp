@@ -74,12 +74,19 @@ Tensor part(const Tensor& x, int dim, std::int64_t first, std::int64_t size) {
   return x.size(dim) == size ? x : view(x, with_size(x.shape(), dim, size), strides(x), first * strides(x)[dim]);
 }
 
+// The dtype of the gradient of a layer's input. Only Autocast makes it differ from grad's. The input may have been
+// converted since the forward pass, which the backward pass then reports.
+DType gradient_dtype(const Node& node, std::size_t input, const Tensor& grad) {
+  return is_bfloat16(grad) && node.slot_of(input).dtype == DType::float32 ? DType::float32 : grad.dtype();
+}
+
 // The gradient of a layer's weights. With micro-batches it is added straight to what they have accumulated.
 Tensor weight_gradient(const Node& node, const Tensor& grad, const Tensor& x) {
   const Tensor a = transposed(grad);
   const auto add = [&](const Tensor& sum) { kernels(x.device()).add_matmul(sum, a, as_matrices(x)); };
-  return a.numel() != 0 && x.numel() != 0 && add_to_leaf(node, 1, add) ? Tensor()
-                                                                       : product(a, x, {}, node.slot_of(1).dtype);
+  return a.numel() != 0 && x.numel() != 0 && add_to_leaf(node, 1, add)
+             ? Tensor()
+             : product(a, x, {}, gradient_dtype(node, 1, grad));
 }
 
 // How many outputs a GPU computes for a layer under Autocast. Its fast kernels need rows that start at multiples of 16
@@ -219,12 +226,12 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
         const Tensor g = as_matrices(grad);
         Gradients grads(3);
         if (outputs == g.size(1)) {
-          if (node.needs(0)) grads[0] = product(g, *w, {}, node.slot_of(0).dtype);
+          if (node.needs(0)) grads[0] = product(g, *w, {}, gradient_dtype(node, 0, g));
           if (node.needs(1)) grads[1] = weight_gradient(node, g, *x);
         } else if (node.needs(0) || node.needs(1)) {
           std::tie(grads[0], grads[1]) = padded_gradients(g, node, *x, *w, outputs);
         }
-        if (node.needs(2)) grads[2] = wide_sum(g, 0).to(node.slot_of(2).dtype);
+        if (node.needs(2)) grads[2] = wide_sum(g, 0).to(gradient_dtype(node, 2, g));
         return grads;
       }));
   if (impl(x).batch.dim() == 0 && impl(weight).batch.dim() == 0) mark_nonlinear(out, op.name());
