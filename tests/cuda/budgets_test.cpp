@@ -99,13 +99,15 @@ Job regression() {
   return job;
 }
 
-Job cnn() { return {nn::Sequential(models::Cnn()), randn({128, 1, 28, 28}), randint(0, 10, {128})}; }
+Job on_images(nn::Sequential model, const Shape& images, std::int64_t classes) {
+  channels_last_(model.parameters());
+  return {std::move(model), randn(images), randint(0, classes, {images[0]})};
+}
+
+Job cnn() { return on_images(nn::Sequential(models::Cnn()), {128, 1, 28, 28}, 10); }
 
 Job resnet18(std::int64_t replicas = 1) {
-  const std::int64_t rows = 256 * replicas;
-  Job job{nn::Sequential(models::ResNet18()), randn({rows, 3, 224, 224}), randint(0, 1000, {rows})};
-  channels_last_(job.model.parameters());
-  return job;
+  return on_images(nn::Sequential(models::ResNet18()), {256 * replicas, 3, 224, 224}, 1000);
 }
 
 const models::TransformerOptions gpt2_sizes{50'257, 1024, 768, 12, 12};
@@ -187,9 +189,9 @@ TEST_CASE("a step on one GPU stays under its ceilings, and neither copies, alloc
     std::int64_t launches;
     double peak_megabytes;
   };
-  for (const Ceiling& each : {Ceiling{"regression", regression, 9, 7.6}, Ceiling{"CNN", cnn, 39, 41},
-                              Ceiling{"ResNet-18", [] { return resnet18(); }, 246, 5700},
-                              Ceiling{"GPT-2", [] { return gpt2(); }, 744, 18'100}}) {
+  for (const Ceiling& each : {Ceiling{"regression", regression, 8, 7.6}, Ceiling{"CNN", cnn, 37, 41},
+                              Ceiling{"ResNet-18", [] { return resnet18(); }, 245, 5700},
+                              Ceiling{"GPT-2", [] { return gpt2(); }, 730, 18'100}}) {
     Job job = each.make();
     const Cost cost = steady(each.name, gpus(1), [&] { job.step([&] { job.forward_backward(); }); });
     CHECK(cost.launches() > 0);
@@ -218,7 +220,7 @@ TEST_CASE("under Autocast, GPT-2 is within its budgets and ResNet-18 under its c
   CHECK(text.peak_megabytes <= 12'000);
   CHECK(text.calls_of({"cudnnBackendExecute"}) == 2 * gpt2_sizes.layers);
   const Cost images = cost_of("ResNet-18", resnet18());
-  CHECK(images.launches() <= 293);
+  CHECK(images.launches() <= 288);
   CHECK(images.peak_megabytes <= 3030);
 }
 
