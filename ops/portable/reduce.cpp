@@ -47,8 +47,9 @@ void sum_floats(In out, In x, Extent extent, double divisor) {
   };
   if (extent.inner == 1) {
     const auto add = [=] SHOAL_DEVICE(launch::Row threads, RowRange range) {
+      const auto count = static_cast<unsigned>(range.count);  // nvcc would spill a register for the sign
       return threads.sum<Term>(
-          range.count, [](int64_t /*i*/, float value) { return values(value); }, from + range.first);
+          count, [](int64_t /*i*/, float value) { return values(value); }, from + range.first);
     };
     return sum_rows<Term, T>(x.device(), extent.outer, extent.length, add, finish);
   }

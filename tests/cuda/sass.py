@@ -41,7 +41,8 @@ class Instruction:
 class Kernel:
     """One function's instructions, and the loops that its branches make."""
 
-    def __init__(self, listing: str) -> None:
+    def __init__(self, listing: str, tiled: bool = False) -> None:
+        self.tiled = tiled  # it also has loops over a tile's columns, which are not run for each element
         self.code: dict[int, Instruction] = {}
         for at, guard, opcode, operands in re.findall(r"/\*(\w+)\*/\s+(@!?\w+\s+)?([\w.]+)([^;]*);", listing):
             target = re.search(r"0x(\w+)\s*$", operands) if opcode.startswith(("BRA", "CALL")) else None
@@ -88,7 +89,7 @@ class Kernel:
         """What runs for each element: the innermost loops that access memory, the nearest loop around each wide
         access, and all that these hold or call. A kernel with no such loop counts whole."""
         loops = sorted((loop for loop in self.loops() if self.find(ACCESS, loop)), key=len)
-        inner = [loop for loop in loops if not any(other < loop for other in loops)]
+        inner = [] if self.tiled else [loop for loop in loops if not any(other < loop for other in loops)]
         for wide in self.find(WIDE_LOAD) + self.find(WIDE_STORE):
             inner += [loop for loop in loops if wide.address in loop][:1]
         addresses = set[int]().union(*inner) or set(self.code)
@@ -131,6 +132,10 @@ RULES: dict[str, Callable[[Kernel], str | None]] = {
 # How a first template argument is spelled in a mangled name. A type that came earlier is a back reference, S..._.
 TYPES = {"float": "f", "bfloat16": r"(N(S\w?_|(\d+[a-z]+)+)8BFloat16E|S\w?_)", "uint16": "t"}
 
+# The kernels that work down columns have the number of elements in a pack in place of a type.
+PACKS = {"float": "Li4E", "bfloat16": "Li8E"}
+TILED = ("sum_kernel", "map_columns_kernel")
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -145,7 +150,7 @@ class Entry:
         return " ".join([f"{self.function}<{self.type}>", *self.words])
 
     def matches(self, symbol: str) -> bool:
-        types = "".join(TYPES[each] for each in self.type.split("+"))
+        types = "".join((PACKS if self.function in TILED else TYPES)[each] for each in self.type.split("+"))
         parts = [f"{len(self.function)}{self.function}I{types}"]
         parts += [f"Li{word}E" if word.isdigit() else f"{len(word)}{word}" for word in self.words]
         return all(re.search(part, symbol) for part in parts)
@@ -213,11 +218,14 @@ def main() -> int:
         print(f"Not checked: there is no code for {ARCHITECTURE}. Add it to -Dgpu_architectures.")
         return SKIPPED
 
-    kernels = {}
+    kernels: dict[str, Kernel] = {}
     for file, names in symbols.items():
         if hot := [name for name in names if any(entry.matches(name) for entry in entries)]:
             parts = re.split(r"Function : (\w+)", cuobjdump("-sass", "-fun", ",".join(hot), file))
-            kernels |= {name: Kernel(listing) for name, listing in zip(parts[1::2], parts[2::2], strict=True)}
+            kernels |= {
+                name: Kernel(listing, any(f"{len(each)}{each}I" in name for each in TILED))
+                for name, listing in zip(parts[1::2], parts[2::2], strict=True)
+            }
     found = list(faults(entries, kernels))
     print(*found, f"{len(kernels)} kernels checked, {len(found)} faults", sep="\n")
     return 1 if found else 0
