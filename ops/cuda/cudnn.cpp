@@ -65,14 +65,14 @@ struct Plan {
 };
 
 struct Cudnn {
-  using Key = std::array<std::int64_t, 19>;
+  using Key = std::array<std::int64_t, 20>;
   std::mutex mutex;
   CudnnHandle handle;
   std::map<Key, Plan> plans;
 
   explicit Cudnn(Device device) : handle(make_cudnn_handle(device)) {}
 
-  Plan& plan(Computed computed, const Tensor& input, const Tensor& weight, const Window& w) {
+  Plan& plan(Computed computed, const Tensor& input, const Tensor& weight, const Window& w, bool has_bias) {
     const bool tf32 = get_tf32(), deterministic = get_deterministic();
     const Shape &x = input.shape(), &k = weight.shape();
     const Key key{x[0],
@@ -92,6 +92,7 @@ struct Cudnn {
                   w.groups,
                   static_cast<int>(input.dtype()),
                   static_cast<int>(computed),
+                  has_bias,
                   tf32,
                   deterministic};
     if (const auto found = plans.find(key); found != plans.end()) return found->second;
@@ -139,15 +140,16 @@ template <class Pass>
 struct Convolution {
   cudnnHandle_t handle;
   const Plan& plan;
-  Tensor out, first, second;
+  Tensor out, first, second, bias;
 
   cudnnStatus_t run(Choice choice) const {
     const auto [a, b, result] = Pass::order(plan.descriptors);
     const ProductNames& names = product_names(out.dtype());
     const Tensor workspace = empty({static_cast<std::int64_t>(choice.workspace)}, DType::uint8, out.device());
+    if (bias.defined()) copy_into(out, view(bias, out.shape(), {0, 1, 0, 0}));
     return Pass::run(handle, names.one, a, data(first), b, data(second), plan.descriptors.convolution.get(),
                      static_cast<std::remove_const_t<decltype(Pass::fallback)>>(choice.algorithm), data(workspace),
-                     choice.workspace, names.zero, result, data(out));
+                     choice.workspace, bias.defined() ? names.one : names.zero, result, data(out));
   }
 
   // The host waits for it. cudnnFind...Ex would do the same, but it also times TF32 and ranks by that.
@@ -199,9 +201,10 @@ Tensor laid_out(const Tensor& x) {
 }
 
 template <class Pass>
-bool compute(cudnnHandle_t handle, Plan& plan, const Tensor& out, const Tensor& a, const Tensor& b) {
+bool compute(cudnnHandle_t handle, Plan& plan, const Tensor& out, const Tensor& a, const Tensor& b,
+             const Tensor& bias = {}) {
   if (plan.searched && !plan.choice) return false;
-  const Convolution<Pass> convolution{handle, plan, room_for(out), laid_out(a), laid_out(b)};
+  const Convolution<Pass> convolution{handle, plan, room_for(out), laid_out(a), laid_out(b), bias};
   if (!plan.searched) plan.choice = convolution.choose();
   plan.searched = true;
   if (!plan.choice) return false;
@@ -210,22 +213,23 @@ bool compute(cudnnHandle_t handle, Plan& plan, const Tensor& out, const Tensor& 
   return true;
 }
 
-bool try_cudnn(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y, const Window& window) {
+bool try_cudnn(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y, const Window& window,
+               const Tensor& bias) {
   use_gpu(x.device());
   auto& cudnn = state_of<Cudnn>(x.device());
   const std::lock_guard lock(cudnn.mutex);
-  Plan& plan = cudnn.plan(computed, x, weight, window);
+  Plan& plan = cudnn.plan(computed, x, weight, window, bias.defined());
   require(plan.descriptors.y_shape == y.shape(), "conv2d: cuDNN expects an output of {}, not {}.",
           plan.descriptors.y_shape, y.shape());
-  if (computed == Computed::output) return compute<Forward>(cudnn.handle.get(), plan, y, x, weight);
+  if (computed == Computed::output) return compute<Forward>(cudnn.handle.get(), plan, y, x, weight, bias);
   if (computed == Computed::input_grad) return compute<BackwardData>(cudnn.handle.get(), plan, x, weight, y);
   return compute<BackwardFilter>(cudnn.handle.get(), plan, weight, x, y);
 }
 
 }  // namespace
 
-bool cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y,
-                       const Window& window) {
+bool cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y, const Window& window,
+                       const Tensor& bias) {
   if (std::max({x.numel(), weight.numel(), y.numel()}) > INT32_MAX) {
     warn(Warning::slow_convolution,
          "conv2d: cuDNN takes tensors of under 2^31 elements, so input {}, weight {} and output {} run on a plain "
@@ -233,7 +237,7 @@ bool cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight,
          x.shape(), weight.shape(), y.shape());
     return false;
   }
-  if (try_cudnn(computed, x, weight, y, window)) return true;
+  if (try_cudnn(computed, x, weight, y, window, bias)) return true;
   if (x.dtype() == DType::bfloat16) {
     warn(Warning::slow_convolution,
          "conv2d: cuDNN has no bfloat16 algorithm for input {} and weight {} on {}, so they run in float32.", x.shape(),

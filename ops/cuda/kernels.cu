@@ -87,9 +87,12 @@ class CudaKernels final : public gpu::Portable {
   }
 
   void conv2d(In out, In x, In weight, In bias, const Window& window) const override {
-    if (!libraries_take(out) || !cudnn_convolution(Computed::output, x, weight, out, window))
+    // cuDNN is fastest when it overwrites its output, but bfloat16 would then be rounded twice.
+    const Tensor early_bias = out.dtype() == DType::bfloat16 ? bias : Tensor();
+    if (!libraries_take(out) || !cudnn_convolution(Computed::output, x, weight, out, window, early_bias))
       return Portable::conv2d(out, x, as_contiguous(weight), bias, window);
-    if (bias.defined()) backend(out.device()).add(out, out, view(bias, out.shape(), {0, 1, 0, 0}));
+    if (bias.defined() && !early_bias.defined())
+      backend(out.device()).add(out, out, view(bias, out.shape(), {0, 1, 0, 0}));
   }
 
   void conv2d_input_grad(In out, In grad, In weight, const Window& window) const override {

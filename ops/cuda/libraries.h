@@ -17,8 +17,9 @@ void cublas_matmul(const Tensor& out, const Tensor& a, const Tensor& b, const Te
 // Which of a convolution's three tensors is computed from the other two.
 enum class Computed { input_grad, weight_grad, output };
 // False, with a warning, if cuDNN cannot: a tensor has more than INT32_MAX elements, or no algorithm is allowed and
-// fits.
-bool cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y, const Window& window);
+// fits. A `bias` is added to the output before that is rounded.
+bool cudnn_convolution(Computed computed, const Tensor& x, const Tensor& weight, const Tensor& y, const Window& window,
+                       const Tensor& bias = {});
 
 // The forward pass, or the backward pass if given the gradients of the output, query, key and value. False if cuDNN has
 // no kernel for it.

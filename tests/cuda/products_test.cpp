@@ -103,6 +103,14 @@ TEST_CASE("a convolution in bfloat16 is rounded once") {
                     one_rounding);
 }
 
+TEST_CASE("a convolution in bfloat16 adds its bias before it rounds") {
+  const Autocast autocast;
+  for (int call = 0; call < 2; ++call) {  // the first tries several algorithms on the same output
+    const Tensor y = conv2d(ones({1, 257, 1, 2}), ones({2, 257, 1, 1}), tensor({1.0, -1.0}));
+    CHECK(y.to_vector() == std::vector<float>{258, 258, 256, 256});  // 257 would be rounded to 256
+  }
+}
+
 TEST_CASE("weights that lie channels-last train and are saved as any others") {
   const auto trained = [](bool channels_last) {
     manual_seed(0);
