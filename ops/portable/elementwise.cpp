@@ -32,16 +32,26 @@ void map_binary_grad(F f, Side side, In out, In grad, Wide<T> factor, In a, In b
   }
 }
 
-// One kernel serves both sides, since choosing costs nothing beside the trip to memory.
+template <class T, class Out, Side side, class F>
+void map_with_number(F f, In out, In x, Wide<T> number) {
+  const auto apply = [=] SHOAL_DEVICE(T element) {
+    const Wide<T> value = element;
+    return Out(f.value(side == Side::left ? number : value, side == Side::left ? value : number));
+  };
+  launch::map<Out, T>(apply, out, x);
+}
+
+template <class F>
+constexpr bool commutative = std::same_as<F, functor::Add> || std::same_as<F, functor::Multiply> ||
+                             std::same_as<F, functor::Equal> || std::same_as<F, functor::NotEqual>;
+
+// A loop that chose the side itself would not be vectorized. Where the side does not matter, one kernel serves both.
 template <class T, class Out, class F>
-void map_with_number(F f, In out, In x, Wide<T> number, Side side) {
-  const bool first = side == Side::left;
-  launch::map<Out, T>(
-      [=] SHOAL_DEVICE(T element) {
-        const Wide<T> value = element;
-        return Out(f.value(first ? number : value, first ? value : number));
-      },
-      out, x);
+void dispatch_side(F f, In out, In x, Wide<T> number, Side side) {
+  if constexpr (!commutative<F>) {
+    if (side == Side::left) return map_with_number<T, Out, Side::left>(f, out, x, number);
+  }
+  map_with_number<T, Out, Side::right>(f, out, x, number);
 }
 
 template <class T>
@@ -120,14 +130,14 @@ void Portable::where(In out, In mask, In yes, In no) const {
 
 void Portable::with_number(const functor::Arithmetic& op, In out, In x, Scalar number, Side side) const {
   const auto run = [&]<class F>(F f) {
-    dispatch_for<F>(x.dtype(), [&]<class T>(T) { map_with_number<T, T>(f, out, x, number.as<Wide<T>>(), side); });
+    dispatch_for<F>(x.dtype(), [&]<class T>(T) { dispatch_side<T, T>(f, out, x, number.as<Wide<T>>(), side); });
   };
   std::visit(run, op);
 }
 
 void Portable::compare_with_number(const functor::Comparison& op, In out, In x, Scalar number, Side side) const {
   const auto run = [&](auto f) {
-    dispatch_numbers(x.dtype(), [&]<class T>(T) { map_with_number<T, std::uint8_t>(f, out, x, number.as<T>(), side); });
+    dispatch_numbers(x.dtype(), [&]<class T>(T) { dispatch_side<T, std::uint8_t>(f, out, x, number.as<T>(), side); });
   };
   std::visit(run, op);
 }
