@@ -6,6 +6,7 @@
 
 #include "engine/device.h"
 #include "engine/require.h"
+#include "engine/runtime/slow_bfloat16.h"
 
 namespace shoal::detail {
 
@@ -35,9 +36,6 @@ bool is_allowed(Warning warning);
 
 // Warnings that have the same name and `cause` are printed once.
 void give_warning(Warning warning, std::string_view cause, const std::string& message);
-
-// For a device that computes bfloat16 in float32. The program is right, so this is never an Error.
-void say_bfloat16_is_slow(Device device);
 
 // An Error when strict. Each wording counts as a cause of its own.
 template <class... Args>

@@ -1,7 +1,7 @@
 // Matrix products and convolutions as their definitions read. They check the tuned kernels, and serve the dtypes that
 // those leave out.
 #include "engine/copy.h"
-#include "engine/runtime/warn.h"
+#include "engine/runtime/slow_bfloat16.h"
 #include "ops/convert.h"
 #include "ops/portable/image.h"
 
