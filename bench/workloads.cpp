@@ -184,6 +184,9 @@ void run(Settings settings) {
   const DeviceGuard guard(settings.devices[0]);
   if (settings.workload.starts_with("ensemble")) return run_ensemble(settings, settings.workload == "ensemble" ? 3 : 4);
   Job job = make_job(settings);
+#ifdef SHOAL_SINCE_0_2
+  channels_last_(job.model.parameters());  // as the peers' weights are
+#endif
   if (settings.strategy == "pipeline") {
     parallel::Pipeline pipeline(job.model, settings.devices, {.micro_batches = 8});
     return train(settings, job, [&] { pipeline.forward_backward(job.criterion, job.input, job.target); });

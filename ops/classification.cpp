@@ -1,6 +1,7 @@
 // Losses over classes. Plain cross-entropy has its own kernels; with weights or smoothing it is made of other ops.
 #include "engine/autograd/formula.h"
 #include "ops/create.h"
+#include "ops/fused_kernels.h"
 #include "ops/index.h"
 #include "ops/loss.h"
 #include "ops/math.h"
@@ -17,9 +18,10 @@ namespace {
 
 int class_dim(const Tensor& scores) { return scores.dim() == 1 ? 0 : 1; }
 
-// `out_of_range` formats a class and their number.
-void require_classes(const Op& op, const Tensor& scores, const Tensor& classes, std::int64_t ignored,
-                     const char* out_of_range) {
+// Formats a class and their number.
+constexpr const char* out_of_range = "cross_entropy: class {} is out of range for {} classes, which count from 0.";
+
+void require_classes(const Op& op, const Tensor& scores, const Tensor& classes) {
   op.require(classes.shape() != scores.shape(),
              "the target {} is {} and has the shape of the logits, but must hold one class index for each row. For "
              "one-hot rows, take argmax(target, 1), or convert them to the logits' dtype. For one logit a row, use "
@@ -34,7 +36,6 @@ void require_classes(const Op& op, const Tensor& scores, const Tensor& classes, 
              "logits {} do not fit classes {}: they must be [N, C, ...] and [N, ...]. If the classes are the last "
              "dimension, flatten both: logits.flatten(0, -2), classes.flatten().",
              scores.shape(), classes.shape());
-  op->check_indices(as_contiguous(classes), scores.size(class_dim(scores)), ignored, out_of_range);
 }
 
 // Checks the options, and gives the classes' weights beside the scores, if there are any.
@@ -96,11 +97,15 @@ Tensor fused(const Op& op, const Tensor& logits, const Tensor& classes, const Cr
 
   const DType dtype = wide(table.dtype());
   const Tensor stats = empty({rows, 2}, dtype, table.device()), losses = empty(classes.shape(), dtype, table.device());
-  counting ? fill(losses, 0) : op->cross_entropy(losses, stats, table, targets, ignored);
   const bool reduces = options.reduction != Reduction::none, is_mean = options.reduction == Reduction::mean;
   Tensor loss = reduces ? empty({}, losses) : losses;
   const Tensor count = is_mean ? empty({}, DType::int64, table.device()) : Tensor();
-  if (reduces) op->total_loss(loss, count, losses, targets, ignored);
+  const FusedKernels* at_once = reduces && !counting ? op->fused() : nullptr;
+  if (!at_once || !at_once->small_cross_entropy(loss, count, stats, table, targets, ignored, out_of_range)) {
+    op->check_indices(targets, choices, ignored, out_of_range);
+    counting ? fill(losses, 0) : op->cross_entropy(losses, stats, table, targets, ignored);
+    if (reduces) op->total_loss(loss, count, losses, targets, ignored);
+  }
   // With no items a mean's gradient is NaN, which only the ignored rows would get.
   const auto gradient = [stats = saved_for(table, stats), x = saved_for(table, table),
                          targets = saved_for(table, targets), count = saved_for(table, count),
@@ -134,9 +139,9 @@ Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, Cro
     if (share != 0) target = target * (1 - share) + share / static_cast<double>(logits.size(dim));
     return reduced(-over_classes(log_softmax(widened(logits), dim) * target, weights), options.reduction);
   }
-  require_classes(op, logits, classes, options.ignore_index,
-                  "cross_entropy: class {} is out of range for {} classes, which count from 0.");
+  require_classes(op, logits, classes);
   if (!weights.defined() && share == 0) return fused(op, logits, classes, options);
+  op->check_indices(as_contiguous(classes), logits.size(dim), options.ignore_index, out_of_range);
   return of_log_probabilities(log_softmax(widened(logits), dim), classes, weights, options);
 }
 
@@ -145,8 +150,9 @@ Tensor nll_loss(const Tensor& input, const Tensor& target, const CrossEntropyOpt
   if (is_bfloat16(input)) return nll_loss(widened(input), target, options);
   const Op op("nll_loss", input, target);
   const Tensor weights = class_weights(op, input, options);
-  require_classes(op, input, target, options.ignore_index,
-                  "nll_loss: class {} is out of range for {} classes, which count from 0.");
+  require_classes(op, input, target);
+  op->check_indices(as_contiguous(target), input.size(class_dim(input)), options.ignore_index,
+                    "nll_loss: class {} is out of range for {} classes, which count from 0.");
   return of_log_probabilities(input, target, weights, options);
 }
 template Tensor nll_loss<>(const Tensor&, const Tensor&, const CrossEntropyOptions&);

@@ -1,24 +1,64 @@
 // A GPU's table of kernels: the portable ones, but for those that cuBLAS and cuDNN do better.
 #include "engine/copy.h"
 #include "ops/cuda/libraries.h"
-#include "ops/portable/portable.h"
+#include "ops/portable/softmax.h"
+#include "ops/portable/values.h"
 
 namespace shoal::detail {
 namespace {
 
 // The first thread to find a bad index reports it, and the host reads the report at its next wait.
-void flag_bad_index(const Tensor& indices, std::int64_t limit, std::int64_t ignored, const char* message) {
-  const auto* values = data<std::int64_t>(indices);
-  BadIndex* report = gpu_of(indices.device()).bad_index();
-  each_on_gpu(indices.device(), indices.numel(), [=] __device__(std::int64_t i) {
-    const std::int64_t index = values[i];
-    if ((index >= 0 && index < limit) || index == ignored) return;
-    if (atomicCAS(&report->state, BadIndex::none, BadIndex::claimed) != BadIndex::none) return;
+struct IndexCheck {
+  IndexCheck(Device device, std::int64_t count, std::int64_t skipped, const char* text)
+      : report(gpu_of(device).bad_index()), limit(count), ignored(skipped), message(text) {}
+
+  // Whether the index picks something.
+  __device__ bool operator()(std::int64_t index) const {
+    if (index == ignored) return false;
+    if (index >= 0 && index < limit) return true;
+    if (atomicCAS(&report->state, BadIndex::none, BadIndex::claimed) != BadIndex::none) return false;
     report->index = index;
     report->limit = limit;
     report->message = message;
     __threadfence_system();
     atomicExch(&report->state, BadIndex::written);
+    return false;
+  }
+
+  BadIndex* report;
+  std::int64_t limit, ignored;
+  const char* message;
+};
+
+void flag_bad_index(const Tensor& indices, IndexCheck check) {
+  const auto* values = data<std::int64_t>(indices);
+  each_on_gpu(indices.device(), indices.numel(), [=] __device__(std::int64_t i) { check(values[i]); });
+}
+
+// One block, each of whose threads takes whole rows.
+template <class T>
+void cross_entropy_in_a_block(const Tensor& total, const Tensor& count, const Tensor& stats, const Tensor& logits,
+                              const Tensor& classes, IndexCheck check) {
+  const std::int64_t rows = logits.size(0), choices = logits.size(1);
+  const T* from = data<T>(logits);
+  const auto* targets = data<std::int64_t>(classes);
+  float *to = data<float>(total), *kept = data<float>(stats);
+  auto* items = data<std::int64_t>(count);
+  gpu::launch::rows(logits.device(), 1, rows * 16, [=] __device__(std::int64_t /*block*/, gpu::launch::Row threads) {
+    const auto loss_and_count = [&](std::int64_t row) {
+      const T* x = from + row * choices;
+      float top = gpu::no_maximum<float>, sum = 0;
+      for (std::int64_t i = 0; i < choices; ++i) top = gpu::Larger{}(top, float(x[i]));
+      for (std::int64_t i = 0; i < choices; ++i) sum += functor::exp_below_one(x[i] - top);
+      kept[2 * row] = top;
+      kept[2 * row + 1] = sum;
+      return check(targets[row]) ? values(std::log(sum) - (x[targets[row]] - top), 1.0F) : values(0.0F, 0.0F);
+    };
+    const auto sums = threads.reduce(rows, values(0.0F, 0.0F), loss_and_count, [](auto a, auto b) { return a + b; });
+    threads.once([&] {
+      *to = items ? sums[0] / sums[1] : sums[0];
+      if (items) *items = static_cast<std::int64_t>(sums[1]);
+    });
   });
 }
 
@@ -68,6 +108,16 @@ class CudaFused final : public FusedKernels {
     if (threads > 0) each_on_gpu(to[0].device(), threads, kernel);
   }
 
+  bool small_cross_entropy(In total, In count, In stats, In logits, In classes, std::int64_t ignored,
+                           const char* out_of_range) const override {
+    if (total.dtype() != DType::float32 || logits.numel() == 0 || logits.size(0) > 1024 || logits.size(1) > 32)
+      return false;
+    const auto kernel =
+        logits.dtype() == DType::float32 ? cross_entropy_in_a_block<float> : cross_entropy_in_a_block<BFloat16>;
+    kernel(total, count, stats, logits, classes, {logits.device(), logits.size(1), ignored, out_of_range});
+    return true;
+  }
+
   bool attention(const AttentionPass& pass) const override { return libraries_take(pass.out) && cudnn_attention(pass); }
 
   bool attention_grad(In query_grad, In key_grad, In value_grad, In grad, const AttentionPass& pass) const override {
@@ -110,7 +160,7 @@ class CudaKernels final : public gpu::Portable {
   const FusedKernels* fused() const override { return &fused_; }
 
   void check_indices(In indices, std::int64_t limit, std::int64_t ignored, const char* message) const override {
-    flag_bad_index(indices, limit, ignored, message);
+    flag_bad_index(indices, {indices.device(), limit, ignored, message});
   }
 
  private:

@@ -189,7 +189,7 @@ TEST_CASE("a step on one GPU stays under its ceilings, and neither copies, alloc
     std::int64_t launches;
     double peak_megabytes;
   };
-  for (const Ceiling& each : {Ceiling{"regression", regression, 8, 7.6}, Ceiling{"CNN", cnn, 37, 41},
+  for (const Ceiling& each : {Ceiling{"regression", regression, 8, 7.6}, Ceiling{"CNN", cnn, 35, 41},
                               Ceiling{"ResNet-18", [] { return resnet18(); }, 245, 5700},
                               Ceiling{"GPT-2", [] { return gpt2(); }, 730, 18'100}}) {
     Job job = each.make();

@@ -292,3 +292,20 @@ TEST_CASE("the gradient of index_select counts each pick once, with more threads
   sum(index_select(table, 0, tensor({0, 2, 0}))).backward();
   CHECK(table.grad().to_vector() == std::vector<float>{2, 2, 0, 0, 1, 1});
 }
+
+// A GPU has a kernel of its own for the smaller of these.
+TEST_CASE("cross-entropy agrees on small tables and large ones, and reports a bad class in both") {
+  for (const Shape& shape : {Shape{1, 1}, Shape{37, 10}, Shape{1024, 32}, Shape{1025, 3}, Shape{5, 33}}) {
+    INFO(shape);
+    const Tensor classes = randint(0, shape[1], {shape[0]});
+    if (shape[0] > 1) classes[1].fill_(-100);
+    for (const Reduction reduction : {Reduction::mean, Reduction::sum}) {
+      const auto loss = [&](const std::vector<Tensor>& x) {
+        return cross_entropy(x[0], classes.to(x[0].device()), {.reduction = reduction});
+      };
+      CHECK(disagreement(loss, {randn(shape) * 30}) == "");
+    }
+    classes[shape[0] - 1].fill_(shape[1]);
+    CHECK_ERROR(cross_entropy(randn(shape), classes), "cross_entropy", "out of range");
+  }
+}
