@@ -51,8 +51,8 @@ bool library_takes([[maybe_unused]] const Tensor& operand) {
   return false;
 }
 
-bool suits_winograd(const Tensor& output, const Tensor& weight, const Window& window) {
-  return is_float32(output) && ours_can_win() && cpu::winograd::suits(output, weight, window);
+bool suits_winograd(const Tensor& output, const Tensor& weight, const Window& window, bool for_input_grad = false) {
+  return is_float32(output) && ours_can_win() && cpu::winograd::suits(output, weight, window, for_input_grad);
 }
 
 // `columns` are those of its product. oneDNN is faster where they are few or the filter is short, and for AVX-512 has
@@ -100,7 +100,7 @@ class Tuned final : public Reference {
     Reference::conv2d(out, x, weight, bias, window);
   }
   void conv2d_input_grad(In out, In grad, In weight, const Window& window) const override {
-    if (suits_winograd(grad, weight, window)) return cpu::winograd::conv2d_input_grad(out, grad, weight, window);
+    if (suits_winograd(grad, weight, window, true)) return cpu::winograd::conv2d_input_grad(out, grad, weight, window);
     if (suits_patches(out, weight, window, out.size(1)))
       return cpu::patches::conv2d_input_grad(out, grad, weight, window);
     if constexpr (have_onednn) {

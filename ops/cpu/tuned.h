@@ -45,8 +45,8 @@ void pool2d_grad(const Tensor& out, const Tensor& grad, const Tensor& places, co
 
 namespace winograd {
 // Whether it takes this convolution, and saves time on it. `output` may be the output's gradient.
-bool suits(const Tensor& output, const Tensor& weight, const Window& window);
-// Of the tiles into which it cuts this image: 2 or 4.
+bool suits(const Tensor& output, const Tensor& weight, const Window& window, bool for_input_grad);
+// Of the tiles into which it cuts this image for a filter of 3 x 3: 2 or 4.
 std::int64_t tile_side(const Tensor& image);
 void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, const Window& window);
 void conv2d_input_grad(const Tensor& out, const Tensor& grad, const Tensor& weight, const Window& window);

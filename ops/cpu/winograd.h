@@ -28,7 +28,7 @@ struct Matrices<2> {
   }
 };
 
-// At 0, a, -a, b, -b and infinity. With these two, rounding errors are about twice those of the direct sum.
+// At 0, a, -a, b, -b and infinity. With these two, rounding errors are two or three times the direct sum's.
 template <>
 struct Matrices<4> {
   static constexpr float a = 0.625F, b = 1.5F, aa = a * a, bb = b * b;
@@ -63,22 +63,27 @@ struct Matrices<4> {
   }
 };
 
-// Applies `map` along both sides of the square that get(i, j) gives, and calls put(i, j, value) on the result.
-template <std::size_t from, std::size_t to, Line<to> (*map)(Line<from>), class Get, class Put>
+template <class To, class From>
+From argument_of(To (*map)(From));
+
+// Applies `map` along both sides of the square that get(i, j) gives, and calls put(i, j, value) on the result. A filter
+// of 2 x 2 is one of 3 x 3 that ends in zeros, and needs no point at infinity: so the sides may be one less than map's.
+template <std::size_t from, std::size_t to, auto map, class Get, class Put>
 void transform(Get get, Put put) {
-  std::array<Line<from>, to> half;
+  using Given = decltype(argument_of(map));
+  std::array<Given, to> half{};
 #pragma GCC unroll 6
   for (std::size_t j = 0; j < from; ++j) {
-    Line<from> column;
+    Given column{};
 #pragma GCC unroll 6
     for (std::size_t i = 0; i < from; ++i) column[i] = get(i, j);
-    const Line<to> mapped = map(column);
+    const auto mapped = map(column);
 #pragma GCC unroll 6
     for (std::size_t i = 0; i < to; ++i) half[i][j] = mapped[i];
   }
 #pragma GCC unroll 6
   for (std::size_t i = 0; i < to; ++i) {
-    const Line<to> mapped = map(half[i]);
+    const auto mapped = map(half[i]);
 #pragma GCC unroll 6
     for (std::size_t j = 0; j < to; ++j) put(i, j, mapped[j]);
   }

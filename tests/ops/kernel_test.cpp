@@ -218,6 +218,18 @@ TEST_CASE("3 x 3 convolutions of many channels agree, at odd sizes and every pad
   }
 }
 
+TEST_CASE("large convolutions whose filter is twice the stride agree, transposed too") {
+  const auto strided = [](std::int64_t stride) {
+    return
+        [stride](const std::vector<Tensor>& t) { return conv2d(t[0], t[1], t[2], {.stride = stride, .padding = 1}); };
+  };
+  CHECK(disagreement(strided(4), {randn({8, 2, 36, 37}), randn({16, 2, 8, 8}) / 4, randn({16})}) == "");
+  const Op doubling = [](const std::vector<Tensor>& t) {
+    return conv_transpose2d(t[0], t[1], {}, {.stride = 2, .padding = 1, .output_padding = {1, 0}});
+  };
+  CHECK(disagreement(doubling, {randn({32, 16, 4, 4}) / 4, randn({16, 32, 4, 4}) / 4}) == "");
+}
+
 TEST_CASE("ReLU and max-pool keep NaN and minus infinity") {
   CHECK_CLOSE(relu(full({20}, not_a_number)), full({20}, not_a_number));
   const Tensor x = full({1, 9, 2, 4}, -infinity);

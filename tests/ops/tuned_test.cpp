@@ -130,6 +130,10 @@ TEST_CASE("Winograd's convolution is right") {
     REQUIRE(cpu::winograd::tile_side(zeros({15, 16, 11, 11})) == 4);
     check_convolution(passes, {15, 16, 11, 11}, 32, {3, 3, 1, 1, 1, 1});
     check_convolution(passes, {2, 48, 5, 6}, 32, {3, 3, 1, 1, 1, 1});  // fewer tiles than channels
+    for (const Window& twice_the_stride : {Window{4, 4, 2, 2, 1, 1}, {2, 6, 1, 3, 0, 7}, {8, 4, 4, 2, 2, 0}}) {
+      check_convolution(passes, {2, 16, 19, 21}, 16, twice_the_stride);
+      check_convolution(passes, {1, 16, 9, 8}, 32, twice_the_stride);
+    }
     check_convolution(passes, {4, 32, 24, 23}, 16, {3, 3, 1, 1, 0, 2});
   });
 }
