@@ -64,7 +64,7 @@ nn::Linear fit(const Tensor& x, const Tensor& y, const Setup& setup, const optim
   return model;
 }
 
-void fit_known_coefficients(std::int64_t rows, const Setup& setup) {
+void fit_known_coefficients(std::int64_t rows, bool bf16, const Setup& setup) {
   constexpr std::int64_t features = 26;
   constexpr double intercept = 0.5;
   constexpr double noise = 0.1;
@@ -72,7 +72,8 @@ void fit_known_coefficients(std::int64_t rows, const Setup& setup) {
   const Tensor coefficients = randn({1, features});
   const Tensor x = randn({rows, features});
   const Tensor y = linear(x, coefficients) + intercept + (noise * randn({rows, 1}));
-  nn::Linear model = fit(x, y, setup, {.lr = 0.01, .momentum = 0.95}, Until::loss_change, 1e-5);
+  const double tolerance = bf16 ? 5e-4 : 1e-5;  // rounding the weights keeps the loss moving
+  nn::Linear model = fit(x, y, setup, {.lr = 0.01, .momentum = 0.95}, Until::loss_change, tolerance);
   fmt::print("loss {:.5f} (the noise alone gives {:.5f})\n", mse_loss(model(x), y).item(), noise * noise);
   fmt::print("largest error in a coefficient {:.5f}, in the intercept {:.5f}\n",
              amax(abs(model.weight - coefficients)).item(), std::abs(model.bias.item() - intercept));
@@ -166,7 +167,7 @@ int main(int argc, char** argv) {
     if (threads > 0) set_num_threads(threads);
     const Setup setup{device_flag.get(1), data::ScalarLog(log)};
     const DeviceGuard guard(setup.devices[0]);
-    if (table->count() == 0) return fit_known_coefficients(rows, setup);
+    if (table->count() == 0) return fit_known_coefficients(rows, bf16, setup);
     fit_table(example::read_design(path, csv, target, as_text), setup);
   });
 }

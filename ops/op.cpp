@@ -44,9 +44,10 @@ Tensor as_statistic(const Tensor& result) { return task_context().autocast ? res
 
 void require_holds(const char* op, DType dtype, Scalar value) {
   const auto number = value.as<double>();
-  const bool holds = dtype == DType::uint8   ? number > -1 && number < 256
-                     : dtype == DType::int64 ? !is_floating(value.dtype()) || (number >= -0x1p63 && number < 0x1p63)
-                                             : true;
+  const bool holds = dtype == DType::uint8 ? number > -1 && number < 256
+                     : dtype == DType::int64
+                         ? !is_floating(value.dtype()) || (number >= -0x1p63 && number < 0x1p63)
+                         : dtype != DType::bfloat16 || !std::isfinite(number) || std::abs(number) < 0x1.ffp127;
   require(holds, "{}: a tensor of {} cannot hold {}. Use a dtype that can.", op, dtype, number);
 }
 

@@ -103,6 +103,10 @@ Tensor corner(const Op& op, Tensor x, const Tensor& index, int dim) {
   return x;
 }
 
+bool autocast_mixes(const Tensor& x, const Tensor& source) {
+  return task_context().autocast && is_bfloat16(x) != is_bfloat16(source);
+}
+
 void require_addable(const Op& op, const Tensor& x, const Tensor& source) {
   op.require(
       x.dtype() == source.dtype() && size_of(x.dtype()) > 1,
@@ -188,6 +192,7 @@ Tensor gather(const Tensor& x, int dim, const Tensor& index) {
 
 template <class>
 Tensor scatter_add(const Tensor& x, int dim, const Tensor& index, const Tensor& source) {
+  if (autocast_mixes(x, source)) return scatter_add(widened(x), dim, index, widened(source));
   const Op op("scatter_add", x, index, source);
   if (x.dim() == 0 || index.dim() == 0 || source.dim() == 0)
     return scatter_add(at_least_1d(x), dim, at_least_1d(index), at_least_1d(source)).reshape(x.shape());
@@ -208,6 +213,7 @@ Tensor scatter_add(const Tensor& x, int dim, const Tensor& index, const Tensor& 
 
 template <class>
 Tensor index_add(const Tensor& x, int dim, const Tensor& indices, const Tensor& source) {
+  if (autocast_mixes(x, source)) return index_add(widened(x), dim, indices, widened(source));
   const Op op("index_add", x, indices, source);
   if (x.dim() == 0) return index_add(at_least_1d(x), dim, indices, at_least_1d(source)).squeeze(0);
   require_addable(op, x, source);

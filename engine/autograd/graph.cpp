@@ -172,14 +172,25 @@ void Tensor::set_grad(const Tensor& grad) const {
   leaf.grad = std::move(kept);
 }
 
+namespace {
+
+// In mixed precision, a user's gradient may be float32 for a bfloat16 tensor, or the reverse.
+Tensor in_precision_of(const Tensor& grad, const Tensor& tensor) {
+  const bool mixes = grad.defined() && tensor.defined() && detail::wide(grad.dtype()) == detail::wide(tensor.dtype());
+  return mixes ? grad.to(tensor.dtype()) : grad;
+}
+
+}  // namespace
+
 HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) const {
   require(requires_grad(), "register_hook: the tensor {} needs no gradient, so the hook would never run.", shape());
   require(hook != nullptr, "register_hook: the hook is empty.");
   const detail::Edge& edge = impl(*this).edge;
+  auto fitted = [hook = std::move(hook)](const Tensor& grad) { return in_precision_of(hook(grad), grad); };
   HookHandle handle;
   handle.node_ = edge.node;
   handle.hook_ =
-      edge.node->hooks.emplace_back(std::make_shared<detail::Hook>(detail::Hook{edge.slot, std::move(hook)}));
+      edge.node->hooks.emplace_back(std::make_shared<detail::Hook>(detail::Hook{edge.slot, std::move(fitted)}));
   return handle;
 }
 
@@ -200,13 +211,18 @@ Tensor autograd::function(std::string name, const std::vector<Tensor>& inputs, s
   require(output.defined(), "{}: forward returned an undefined tensor.", name);
   output = detail::constant_of(output);  // it may be one of the inputs
   std::vector<detail::Saved> saved(inputs.begin(), inputs.end());
-  auto gradient = [saved = std::move(saved), result = detail::Saved(output), backward = std::move(backward)](
-                      detail::Gradients& grads, const detail::Node& /*node*/) {
+  auto gradient = [saved = std::move(saved), result = detail::Saved(output), backward = std::move(backward),
+                   autocast = detail::task_context().autocast](detail::Gradients& grads, const detail::Node& /*node*/) {
     std::vector<Tensor> arguments;
     arguments.reserve(saved.size());
     for (const detail::Saved& input : saved) arguments.push_back(*input);
     // A gradient may be shared between nodes, and users may change theirs in place.
-    return backward(detail::is_sole_owner(grads[0]) ? grads[0] : detail::copy_of(grads[0]), arguments, *result);
+    const Tensor& grad = detail::is_sole_owner(grads[0]) ? grads[0] : detail::copy_of(grads[0]);
+    const detail::Scoped as_in_forward(detail::task_context().autocast, autocast);
+    std::vector<Tensor> results = backward(grad, arguments, *result);
+    for (std::size_t i = 0; i < std::min(results.size(), arguments.size()); ++i)
+      results[i] = in_precision_of(results[i], arguments[i]);
+    return results;
   };
   detail::record_many(name, {&output, 1}, inputs, std::move(gradient));
   return output;

@@ -188,11 +188,15 @@ class RankPass final : public PassObserver {
                        survey_.reduction == Reduction::sum ? ", with Reduction::sum" : "");
   }
 
-  // By parameter: whether this rank has, or is about to get, a part of its gradient.
+  // By parameter: whether this rank has, or is about to get, a part of its gradient; and whether it has a whole one.
+  static constexpr char has_part = 1, has_whole = 2;
   std::string contributions() const {
     std::string flags;
-    for (const WrappedParameter& parameter : registry_->parameters())
-      flags.push_back(survey_.in_graph[flags.size()] || is_partial(parameter.tensor.grad()) ? 1 : 0);
+    for (const WrappedParameter& parameter : registry_->parameters()) {
+      const Tensor grad = parameter.tensor.grad();
+      const bool part = survey_.in_graph[flags.size()] || is_partial(grad), whole = grad.defined() && !is_partial(grad);
+      flags.push_back(static_cast<char>((part ? has_part : 0) | (whole ? has_whole : 0)));
+    }
     return flags;
   }
 
@@ -205,13 +209,19 @@ class RankPass final : public PassObserver {
     for (std::size_t i = parameters.size(); i-- > 0;) {
       WrappedParameter& parameter = parameters[i];
       parameter.is_new = false;
-      if (std::ranges::none_of(contributed, [&](std::string_view flags) { return flags[i] != 0; })) continue;
+      const auto any_rank = [&](char flag) {
+        return std::ranges::any_of(contributed, [&](std::string_view flags) { return (flags[i] & flag) != 0; });
+      };
+      if (!any_rank(has_part)) continue;
+      if (any_rank(has_whole)) parameter.holds_total = true;
       make_partial(parameter.tensor, registry_->group().rank());
       if (parameter.wrapping->no_sync > 0) continue;
       if (!survey_.in_graph[i]) ready_.push_back(summed.size());
       places_[i] = summed.size();
       const DType exact = wide(parameter.tensor.dtype());
-      const bool halved = parameter.wrapping->options.bfloat16_gradients && exact == DType::float32;
+      // A running total that was rounded to bfloat16 in every pass would stop growing.
+      const bool halved = !std::exchange(parameter.holds_total, false) && exact == DType::float32 &&
+                          parameter.wrapping->options.bfloat16_gradients;
       summed.push_back({parameter.name, parameter.tensor, halved ? DType::bfloat16 : exact});
       bucket_bytes = std::min(bucket_bytes, parameter.wrapping->options.bucket_bytes);
     }

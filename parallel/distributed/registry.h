@@ -26,6 +26,7 @@ struct WrappedParameter {
   Tensor tensor;
   const Wrapping* wrapping = nullptr;  // the first that has it
   bool is_new = true;                  // no pass has seen it, so any gradient that it has is from before the wrapping
+  bool holds_total = false;            // its partial gradient includes what an earlier pass has summed
   std::uint64_t version = 0;           // of the data, at the last pass
   std::uint64_t usual_change = 0;      // of the version, between two passes: the optimizer's
   int steps = 0;                       // since the last pass

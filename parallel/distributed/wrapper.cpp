@@ -29,8 +29,11 @@ std::string describe(const Named& tensors) {
 void require_same_model(Group& group, const std::string& description) {
   const auto difference = first_difference(group.exchange(wrapper_name, "wrapping a module", description));
   if (!difference) return;
-  fail("{}: the ranks' models differ: rank {} has {} where rank {} has {}. Build the same model on every rank.",
-       wrapper_name, group.root_rank(0), difference->expected, group.root_rank(difference->rank), difference->found);
+  const bool strided =
+      fmt::format("{}{}", difference->expected, difference->found).find("strides") != std::string::npos;
+  fail("{}: the ranks' models differ: rank {} has {} where rank {} has {}. Build the same model on every rank.{}",
+       wrapper_name, group.root_rank(0), difference->expected, group.root_rank(difference->rank), difference->found,
+       strided ? " If one is on a CPU, leave out channels_last_, which changes only weights on a GPU." : "");
 }
 
 bool is_batch_norm_statistic(std::string_view name) {

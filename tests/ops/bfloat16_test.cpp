@@ -108,6 +108,39 @@ TEST_CASE("a checkpoint's second run is under the Autocast of its first") {
   CHECK(test::difference(gradient(true, true), gradient(false, true)) != "");
 }
 
+TEST_CASE("filling bfloat16 with a number that would become infinite is an Error") {
+  const Tensor x = ones({2}, {.dtype = bf16});
+  CHECK_ERROR(masked_fill(x, x > 0, std::numeric_limits<float>::lowest()), "masked_fill", "bfloat16", "cannot hold");
+  CHECK_ERROR(full({2}, 1e39, {.dtype = bf16}), "full", "cannot hold");
+  CHECK(masked_fill(x, x > 0, -0x1.fep127)[0].item() == -0x1.fep127);
+  CHECK(std::isinf(masked_fill(x, x > 0, -INFINITY)[0].item()));
+}
+
+TEST_CASE("a function's backward runs under its forward's Autocast, and it and hooks may mix the two dtypes") {
+  const Tensor x = ones({2, 3}, {.requires_grad = true}), weight = full({4, 3}, 0.5);
+  Tensor loss;
+  {
+    const Autocast autocast;
+    const Tensor y = autograd::function(
+        "layer", {x}, [&] { return linear(x, weight); },
+        [&](const Tensor& grad, const auto&, const auto&) { return std::vector{matmul(grad, weight)}; });
+    y.register_hook([](const Tensor& grad) { return grad * full({4}, 3.0); });
+    loss = sum(autograd::function(
+        "straight_through", {y}, [&] { return round(y.to(DType::float32)); },
+        [](const Tensor& grad, const auto&, const auto&) { return std::vector{grad}; }));
+  }
+  loss.backward();
+  CHECK(x.grad().dtype() == DType::float32);
+  CHECK_CLOSE(x.grad(), full({2, 3}, 6.0));
+}
+
+TEST_CASE("under Autocast, adding by index takes float32 with bfloat16") {
+  const Autocast autocast;
+  const Tensor x = ones({2}, {.dtype = bf16}), source = full({2}, 0.001), twice = tensor({1, 1});
+  CHECK_CLOSE(index_add(x, 0, twice, source), tensor({1.0, 1.002}));
+  CHECK_CLOSE(scatter_add(x, 0, twice, source), tensor({1.0, 1.002}));
+}
+
 TEST_CASE("bfloat16 goes through files unchanged, and is widened unless asked not to") {
   const Scratch folder;
   const Tensor x = randn({5, 3}).to(bf16).transpose(0, 1);

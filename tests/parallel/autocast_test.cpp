@@ -95,6 +95,25 @@ TEST_CASE("gradients that travel as bfloat16 are close to the exact ones, and th
   }
 }
 
+TEST_CASE("a gradient that accumulates over passes is not rounded to bfloat16 in each") {
+  for (const bool some_deferred : {false, true}) {
+    parallel::spawn(test::devices(2), [&](parallel::ProcessGroup& group) {
+      nn::Linear model(1, 1);
+      parallel::DistributedDataParallel wrapper(model, group, {.bfloat16_gradients = true});
+      const auto pass = [&](double value) { mean(wrapper(full({2, 1}, value * (1 + 2 * group.rank())))).backward(); };
+      pass(512);
+      for (int i = 0; i < 4; ++i) {  // 1024 + 1 is 1024 in bfloat16
+        if (some_deferred) {
+          const auto deferred = wrapper.no_sync();
+          pass(0);
+        }
+        pass(0.5);
+      }
+      CHECK(model.weight.grad().item() == 1028);
+    });
+  }
+}
+
 TEST_CASE("collectives take bfloat16, and round a sum once") {
   parallel::spawn(test::devices(3), [](parallel::ProcessGroup& group) {
     for (const std::int64_t size : {3, 30'000}) {
