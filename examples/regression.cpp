@@ -29,8 +29,8 @@ struct Setup {
   data::ScalarLog log;
 };
 
-// What must fall below the tolerance.
-enum class Until { loss_change, gradient };
+// What must fall below the tolerance. In bfloat16 the loss never stands still, so there it is the gain over the best.
+enum class Until { loss_change, gradient, gain };
 
 // Fits y [rows, 1] to x [rows, features].
 nn::Linear fit(const Tensor& x, const Tensor& y, const Setup& setup, const optim::SGDOptions& sgd, Until until,
@@ -42,25 +42,26 @@ nn::Linear fit(const Tensor& x, const Tensor& y, const Setup& setup, const optim
   optim::SGD optimizer(model.parameters(), sgd);
 
   constexpr double infinity = std::numeric_limits<double>::infinity();
-  double last_loss = infinity;
+  const int patience = until == Until::gain ? 200 : calm_epochs;  // an early swing can dip very low
+  double to_beat = infinity;
   int epochs = 0;
   int calm = 0;
   const example::Stopwatch stopwatch;
-  for (; epochs < most_epochs && calm < calm_epochs; ++epochs) {
+  for (; epochs < most_epochs && calm < patience; ++epochs) {
     optimizer.zero_grad();
     const Tensor loss = replicas.loss(mse_loss, x, y);
     loss.backward();
     optimizer.step();
     const double now = loss.item();
     setup.log.add("loss", now, epochs + 1);
-    const double change = std::abs(now - last_loss);
-    last_loss = now;
+    const double change = until == Until::gain ? to_beat - now : std::abs(to_beat - now);
+    to_beat = until == Until::gain ? std::min(to_beat, now) : now;
     const double left = until == Until::gradient ? optim::clip_grad_norm_(model.parameters(), infinity) : change;
     calm = left < tolerance ? calm + 1 : 0;
   }
   fmt::print("{} rows, {} features: {} epochs, {:.3f} ms per epoch\n", x.size(0), x.size(1), epochs,
              1000 * stopwatch.seconds() / epochs);
-  if (calm < calm_epochs) fmt::print("The fit has not settled, so no digit below is certain.\n");
+  if (calm < patience) fmt::print("The fit has not settled, so no digit below is certain.\n");
   return model;
 }
 
@@ -72,8 +73,7 @@ void fit_known_coefficients(std::int64_t rows, bool bf16, const Setup& setup) {
   const Tensor coefficients = randn({1, features});
   const Tensor x = randn({rows, features});
   const Tensor y = linear(x, coefficients) + intercept + (noise * randn({rows, 1}));
-  const double tolerance = bf16 ? 5e-4 : 1e-5;  // rounding the weights keeps the loss moving
-  nn::Linear model = fit(x, y, setup, {.lr = 0.01, .momentum = 0.95}, Until::loss_change, tolerance);
+  nn::Linear model = fit(x, y, setup, {.lr = 0.01, .momentum = 0.95}, bf16 ? Until::gain : Until::loss_change, 1e-5);
   fmt::print("loss {:.5f} (the noise alone gives {:.5f})\n", mse_loss(model(x), y).item(), noise * noise);
   fmt::print("largest error in a coefficient {:.5f}, in the intercept {:.5f}\n",
              amax(abs(model.weight - coefficients)).item(), std::abs(model.bias.item() - intercept));
