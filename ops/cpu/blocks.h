@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "engine/cpu/lanes.h"
 #include "ops/cpu/tuned.h"
@@ -11,6 +12,13 @@ namespace shoal::detail::cpu {
 using std::int64_t;
 
 constexpr std::int64_t tile_rows = 6, tile_columns = 2 * lane_count;
+
+// The offsets of `count` rows or columns that lie `step` apart.
+inline std::vector<int64_t> multiples(int64_t count, int64_t step, int64_t first = 0) {
+  std::vector<int64_t> all(count);
+  for (int64_t i = 0; i < count; ++i) all[i] = first + i * step;
+  return all;
+}
 
 inline Matrix from(Matrix m, int64_t row, int64_t column) {
   m.first += row * m.row_stride + column * m.column_stride;

@@ -1,7 +1,6 @@
 // Convolution as a matrix product: a row for each pixel of the output, a column for each element of the filter. That
 // matrix of patches is never written out. In a padded copy of the image, its element (i, k) lies at the sum of an
 // offset for the pixel and one for the filter's element.
-#include <numeric>
 #include <vector>
 
 #include "engine/copy.h"
@@ -20,12 +19,6 @@ Offsets crossed(const Offsets& outer, const Offsets& middle, const Offsets& inne
   for (const int64_t a : outer) {
     for (const int64_t b : middle) next = std::ranges::transform(inner, next, [&](int64_t c) { return a + b + c; }).out;
   }
-  return all;
-}
-
-Offsets steps(int64_t count, int64_t step, int64_t first = 0) {
-  Offsets all(count);
-  for (int64_t i = 0; i < count; ++i) all[i] = first + i * step;
   return all;
 }
 
@@ -60,8 +53,8 @@ struct Padded {
 
   // Where the window of each pixel of `output` starts.
   Offsets windows(const Tensor& output, const Window& w) const {
-    return crossed(steps(output.size(0), image), steps(output.size(2), w.stride_y * line),
-                   steps(output.size(3), w.stride_x * pixel));
+    return crossed(multiples(output.size(0), image), multiples(output.size(2), w.stride_y * line),
+                   multiples(output.size(3), w.stride_x * pixel));
   }
 
   int64_t pixel, line, image, corner;  // three strides, and where the image's own first pixel lies
@@ -198,8 +191,8 @@ bool takes(const Tensor& input, const Window& w) {
 void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, const Window& w) {
   const Padded input(x, w.pad_y, w.pad_x);
   const Offsets windows = input.windows(out, w);
-  const Offsets elements = crossed(steps(x.size(1), 1), steps(w.height, w.dilation_y * input.line),
-                                   steps(w.width, w.dilation_x * input.pixel));
+  const Offsets elements = crossed(multiples(x.size(1), 1), multiples(w.height, w.dilation_y * input.line),
+                                   multiples(w.width, w.dilation_x * input.pixel));
   const int64_t outputs = out.size(1), depth = std::ssize(elements), stride = depth * tile_columns;
   const Tensor filters = empty({ceil_div(outputs, tile_columns), stride}, x);
   parallel_for(filters.size(0), stride, [&](int64_t begin, int64_t end) {
@@ -208,7 +201,7 @@ void conv2d(const Tensor& out, const Tensor& x, const Tensor& weight, const Tens
         pack(to + j * depth, {from + j * depth, 0, 1, depth}, depth, std::min(tile_columns, outputs - j));
     });
   });
-  multiply(out, steps(std::ssize(windows), outputs), {data<float>(input.values), windows.data(), elements.data()},
+  multiply(out, multiples(std::ssize(windows), outputs), {data<float>(input.values), windows.data(), elements.data()},
            depth, data<float>(filters), stride, data<float>(bias));
 }
 
@@ -249,13 +242,13 @@ void conv2d_input_grad(const Tensor& out, const Tensor& grad, const Tensor& weig
     for (int64_t j = 0; j < std::ssize(across); ++j) {
       const Phase &y = down[i], &x = across[j];
       const Offsets elements =
-          crossed(steps(source.channels, 1), scaled(y.outputs, padded.line), scaled(x.outputs, padded.pixel));
+          crossed(multiples(source.channels, 1), scaled(y.outputs, padded.line), scaled(x.outputs, padded.pixel));
       if (elements.empty()) continue;
-      const Offsets windows = crossed(steps(out.size(0), padded.image, padded.corner), steps(y.count, padded.line),
-                                      steps(x.count, padded.pixel));
-      const Offsets places =
-          crossed(steps(out.size(0), target.at(1, 0, 0, 0), target.at(0, i, j, 0)),
-                  steps(y.count, target.at(0, w.stride_y, 0, 0)), steps(x.count, target.at(0, 0, w.stride_x, 0)));
+      const Offsets windows = crossed(multiples(out.size(0), padded.image, padded.corner),
+                                      multiples(y.count, padded.line), multiples(x.count, padded.pixel));
+      const Offsets places = crossed(multiples(out.size(0), target.at(1, 0, 0, 0), target.at(0, i, j, 0)),
+                                     multiples(y.count, target.at(0, w.stride_y, 0, 0)),
+                                     multiples(x.count, target.at(0, 0, w.stride_x, 0)));
       multiply(out, places, {data<float>(padded.values), windows.data(), elements.data()}, std::ssize(elements), panel,
                filters.size(1), nullptr);
       panel += elements.size() * tile_columns;
@@ -268,9 +261,9 @@ void conv2d_weight_grad(const Tensor& out, const Tensor& grad, const Tensor& x, 
   const Padded input(x, w.pad_y, w.pad_x);
   const Offsets windows = input.windows(grad, w);
   const int64_t inputs = x.size(1), outputs = grad.size(1), pixels = std::ssize(windows), taps = w.height * w.width;
-  const Offsets elements =
-      crossed(steps(w.height, w.dilation_y * input.line), steps(w.width, w.dilation_x * input.pixel), steps(inputs, 1));
-  const Offsets places = crossed({0}, steps(taps, outputs), steps(inputs, taps * outputs));
+  const Offsets elements = crossed(multiples(w.height, w.dilation_y * input.line),
+                                   multiples(w.width, w.dilation_x * input.pixel), multiples(inputs, 1));
+  const Offsets places = crossed({0}, multiples(taps, outputs), multiples(inputs, taps * outputs));
   // A small result is summed in several parts, so that there are blocks for all threads.
   const int64_t rows = inputs * taps, blocks = ceil_div(rows, block_rows) * ceil_div(outputs, block_columns);
   const int64_t parts = std::clamp<int64_t>(32 / blocks, 1, ceil_div(pixels, 4 * run));

@@ -13,12 +13,6 @@ int64_t tiles_of(const Tensor& image, int64_t side) {
   return image.size(0) * ceil_div(image.size(2), side) * ceil_div(image.size(3), side);
 }
 
-std::vector<int64_t> multiples(int64_t count, int64_t step) {
-  std::vector<int64_t> all(count);
-  for (int64_t i = 0; i < count; ++i) all[i] = i * step;
-  return all;
-}
-
 // Under a stride, each cell of stride x stride pixels counts as one pixel with that many times the channels.
 Filters filters_of(const Tensor& weight, const Window& w) {
   const int64_t area = w.height * w.width;
