@@ -83,13 +83,21 @@ std::vector<Device> cuda_devices() {
   }
 }
 
+namespace {
+
+[[gnu::noinline]] detail::Allocator& open_allocator(std::atomic<detail::Allocator*>& entry, Device device) {
+  const std::lock_guard lock(opening);
+  if (!entry) entry = new detail::Allocator(device, open_backend(device));
+  return *entry;
+}
+
+}  // namespace
+
 detail::Allocator& detail::allocator(Device device) {
   const std::size_t kind = device.is_cpu() ? 0 : device.is_meta() ? 1 : 2;
   std::atomic<Allocator*>& entry = allocators[kind][static_cast<std::size_t>(device.index())];
   if (Allocator* found = entry.load(std::memory_order_acquire)) return *found;
-  const std::lock_guard lock(opening);
-  if (!entry) entry = new Allocator(device, open_backend(device));
-  return *entry;
+  return open_allocator(entry, device);
 }
 
 // Not the GPUs': CUDA does not work in a forked child.

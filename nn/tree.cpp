@@ -3,8 +3,10 @@
 #include <cxxabi.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdlib>
+#include <memory_resource>
 #include <unordered_map>
 
 #include "engine/autograd/graph.h"
@@ -32,6 +34,8 @@ std::string keyed_name(const std::string& map, std::string_view key) {
 }
 
 ModuleTree::ModuleTree(const nn::Module& root) {
+  modules.reserve(8);
+  tensors.reserve(8);
   add(const_cast<nn::Module&>(root), "");  // visit() is not const, but only lists
   const std::vector<std::size_t> firsts = first_of_each();
   for (std::size_t i = 0; i < tensors.size(); ++i) {
@@ -68,6 +72,7 @@ void ModuleTree::add(nn::Module& module, const std::string& prefix) {
 
 std::vector<Member> ModuleTree::members_of(const nn::Module& module) {
   nn::Visitor visitor;
+  visitor.found_.reserve(8);
   const_cast<nn::Module&>(module).visit(visitor);
   return std::move(visitor.found_);
 }
@@ -96,8 +101,11 @@ ModuleTree ModuleTree::of_copy(const char* op, const nn::Module& copy) const {
 }
 
 std::vector<std::size_t> ModuleTree::first_of_each() const {
-  std::unordered_map<const TensorImpl*, std::size_t> seen;
+  std::array<std::byte, 1024> room;  // so that a small module's map allocates nothing
+  std::pmr::monotonic_buffer_resource arena(room.data(), room.size());
+  std::pmr::unordered_map<const TensorImpl*, std::size_t> seen(&arena);
   std::vector<std::size_t> firsts;
+  firsts.reserve(tensors.size());
   for (const Member& member : tensors) {
     const std::size_t own = firsts.size();
     firsts.push_back(member.tensor->defined() ? seen.try_emplace(&impl(*member.tensor), own).first->second : own);

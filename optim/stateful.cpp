@@ -131,7 +131,7 @@ void Stateful<Options>::step() {
     if (&impl(dense) != &impl(parameter)) copy_into(parameter, dense);
     mark_changed(parameter);
     report_role(parameter, Role::parameter);
-    report_role(parameter.grad(), Role::gradient);
+    if (impl(grad).storage->role != Role::gradient) report_role(parameter.grad(), Role::gradient);
     for (const Tensor& buffer : state.buffers) report_role(buffer, Role::optimizer_state);
   }
 }

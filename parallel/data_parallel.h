@@ -104,9 +104,9 @@ class DataParallel {
   // device holds the whole output. A tuple is several inputs or targets.
   template <class F = Criterion, class Input = Tensor, class Target = Tensor>
   Tensor loss(const F& criterion, const Input& input, const Target& target) {
+    if (devices_.empty()) return detail::evaluate(criterion, detail::forward_with(*module_, input), target).loss;
     detail::LossJoin join("DataParallel::loss", options_.reduction);
-    const std::vector<detail::ShardLoss> losses = shard_losses(criterion, input, target, [](const auto&) {});
-    return join.part(losses, devices_.empty() ? std::nullopt : options_.output_device);
+    return join.part(shard_losses(criterion, input, target, [](const auto&) {}), options_.output_device);
   }
 
   // Gradient accumulation: loss(...).backward(), a micro-batch at a time. Returns the loss.

@@ -14,21 +14,22 @@ namespace shoal::detail {
 // whereas it destroys a thread_local before it calls any handler.
 template <class T>
 T& per_thread() {
-  thread_local T* own = nullptr;
-  if (own) [[likely]]
-    return *own;
-  static const pthread_key_t key = [] {
-    const auto destroy = [](void* object) {
-      own = nullptr;
-      delete static_cast<T*>(object);
-    };
-    pthread_key_t made{};
-    if (pthread_key_create(&made, destroy) != 0) throw Error("the process has no thread-specific key left.");
-    return made;
-  }();
-  own = new T;
-  pthread_setspecific(key, own);
-  return *own;
+  [[gnu::tls_model("initial-exec")]] thread_local T* own = nullptr;  // found with no call
+  const auto create = []() __attribute__((noinline, cold)) {
+    static const pthread_key_t key = [] {
+      const auto destroy = [](void* object) {
+        own = nullptr;
+        delete static_cast<T*>(object);
+      };
+      pthread_key_t made{};
+      if (pthread_key_create(&made, destroy) != 0) throw Error("the process has no thread-specific key left.");
+      return made;
+    }();
+    own = new T;
+    pthread_setspecific(key, own);
+    return own;
+  };
+  return own != nullptr ? *own : *create();
 }
 
 // The steps around a fork(), which lifetime.cpp puts in order. Each is defined beside the state that it concerns.

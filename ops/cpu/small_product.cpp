@@ -14,8 +14,8 @@ constexpr int64_t panel_depth = 256;  // so that a panel stays in the first-leve
 void multiply_strip(const Product& p, int64_t batch, int64_t top, int64_t bottom, int64_t left) {
   const int64_t columns = std::min(tile_columns, p.columns - left);
   alignas(64) float panel[panel_depth * tile_columns];
-  float bias[tile_columns]{}, edge[tile_rows * tile_columns]{};
-  if (p.bias) std::copy_n(p.bias + left, columns, bias);
+  float bias[tile_columns]{}, edge[tile_rows * tile_columns];  // its first tile starts from the bias
+  if (p.bias) copy_block(bias, 0, {p.bias + left, 0, 0, 1}, 1, columns);
   for (int64_t k = 0; k < p.depth; k += panel_depth) {
     const int64_t depth = std::min(panel_depth, p.depth - k);
     Matrix a = p.a, b = p.b;
@@ -28,10 +28,9 @@ void multiply_strip(const Product& p, int64_t batch, int64_t top, int64_t bottom
       const bool whole = columns == tile_columns;
       float* to = whole ? out : edge;
       const int64_t stride = whole ? p.columns : tile_columns;
-      for (int64_t r = 0; r < rows && !whole && k > 0; ++r)
-        std::copy_n(out + r * p.columns, columns, edge + r * stride);
+      if (!whole && k > 0) copy_block(edge, stride, {out, 0, p.columns, 1}, rows, columns);
       multiply_tile({to, stride, k == 0 ? bias : to, k == 0 ? 0 : stride, a, rows, panel, depth});
-      for (int64_t r = 0; r < rows && !whole; ++r) std::copy_n(edge + r * stride, columns, out + r * p.columns);
+      if (!whole) copy_block(out, p.columns, {edge, 0, stride, 1}, rows, columns);
     }
   }
 }

@@ -237,17 +237,19 @@ std::vector<std::string> Group::agree(const std::string& call, const std::string
   const auto is_early_transfer = [&](const Message& any) {
     return is_transfer(any) && Transfer(any).collectives < calls_;
   };
-  std::vector<std::string> calls, notes;
+  std::vector<std::string> notes;  // each after its rank's call
   try {
-    for (const std::string& bytes : control_->exchange(pack(call) + note, Type::call, is_early_transfer)) {
-      Unpacker fields(bytes);
-      calls.emplace_back(fields.string());
-      notes.emplace_back(fields.rest());
-    }
+    notes = control_->exchange(pack(call) + note, Type::call, is_early_transfer);
   } catch (const Control::Unexpected& unexpected) {
     out_of_step(call, unexpected.message);
   }
-  if (std::ranges::count(calls, call) == size()) return notes;
+  const auto call_of = [](const std::string& bytes) { return Unpacker(bytes).string(); };
+  if (std::ranges::count(notes, call, call_of) == size()) {
+    for (std::string& bytes : notes) bytes.erase(0, sizeof(std::uint64_t) + call.size());
+    return notes;
+  }
+  std::vector<std::string> calls;
+  for (const std::string& bytes : notes) calls.emplace_back(call_of(bytes));
   throw Disagreement(
       fmt::format("the ranks disagree on collective {} ({}). {}", calls_, describe_sides(*control_, calls), advice));
 }

@@ -15,11 +15,20 @@ inline constexpr std::uint64_t max_string_bytes = 8 << 20;
 
 template <class... Values>
 std::string pack(const Values&... values) {
+  const auto size_of_value = []<class T>(const T& value) {
+    if constexpr (std::is_convertible_v<T, std::string_view>) {
+      return sizeof(std::uint64_t) + std::string_view(value).size();
+    } else {
+      return sizeof value;
+    }
+  };
   std::string bytes;
+  bytes.reserve((size_of_value(values) + ...));
   const auto append = [&]<class T>(const T& value) {
     if constexpr (std::is_convertible_v<T, std::string_view>) {
       const std::string_view text = value;
-      bytes.append(pack(std::uint64_t{text.size()})).append(text);
+      const std::uint64_t length = text.size();
+      bytes.append(reinterpret_cast<const char*>(&length), sizeof length).append(text);
     } else {
       static_assert(std::is_arithmetic_v<T> || std::is_enum_v<T>);
       bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
