@@ -25,7 +25,7 @@ using detail::name_of;
 // A gain that is smaller than this is within an estimate's error, and not worth more devices.
 constexpr double worthwhile = 1.1;
 
-std::string time_text(double seconds) {
+std::string seconds_text(double seconds) {
   if (seconds >= 100) return fmt::format("{:.0f} s", seconds);
   if (seconds >= 0.9995) return fmt::format("{:.3g} s", seconds);
   return seconds >= 0.9995e-3 ? fmt::format("{:.3g} ms", seconds * 1e3) : fmt::format("{:.3g} us", seconds * 1e6);
@@ -53,7 +53,7 @@ std::string advice(const std::vector<Estimate>& estimates) {
         bytes_text(best.machine.memory), bytes_text(best.peak_bytes), setting_text(best));
   }
   const auto use = [](const Estimate& estimate) {
-    return fmt::format("Use {}: a step takes about {} and {}", setting_text(estimate), time_text(estimate.seconds),
+    return fmt::format("Use {}: a step takes about {} and {}", setting_text(estimate), seconds_text(estimate.seconds),
                        bytes_text(estimate.peak_bytes));
   };
   const auto alone = std::ranges::find(estimates, Strategy::one_device, &Estimate::strategy);
@@ -95,7 +95,7 @@ std::ostream& operator<<(std::ostream& stream, const Machine& machine) {
                         rate_text(machine.flops, "FLOP"), rate_text(machine.memory_bandwidth, "B"));
   if (machine.devices == 1) return stream;
   return stream << fmt::format(", linked by {} and {}", rate_text(machine.link_bandwidth, "B"),
-                               time_text(machine.link_latency));
+                               seconds_text(machine.link_latency));
 }
 
 std::ostream& operator<<(std::ostream& stream, const std::vector<Estimate>& estimates) {
@@ -104,7 +104,7 @@ std::ostream& operator<<(std::ostream& stream, const std::vector<Estimate>& esti
   stream << fmt::format(row, "strategy", "micro-batches", "checkpoints", "peak", "fits", "step", "bound by");
   for (const Estimate& each : estimates) {
     stream << fmt::format(row, name_of(each.strategy), each.micro_batches, each.checkpoint ? "yes" : "no",
-                          bytes_text(each.peak_bytes), each.fits ? "yes" : "no", time_text(each.seconds),
+                          bytes_text(each.peak_bytes), each.fits ? "yes" : "no", seconds_text(each.seconds),
                           each.bound_by);
   }
   stream << (estimates.front().machine.cpu
