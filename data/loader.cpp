@@ -58,15 +58,20 @@ class Epoch {
   std::any take(std::int64_t batch) {
     require(batch < plan_->batches(), "{}: the pass has no more batches", plan_->name);
     const data::LoaderOptions& options = plan_->options;
+    const std::atomic<bool> never = false;
     const Span span(
         {.activity = Activity::input, .name = "batch", .device = current_device(), .index = options.workers});
+    LatestBatch& latest = latest_batch();
+    const BatchRequest request{*plan_, order_, batch, never};
     if (options.world_size > 1) {  // without shuffling, neither the seed nor the epoch changes which rows come
-      latest_batch() = {1, options.shuffle ? options.seed : 0, options.shuffle ? number_ : 0, batch};
+      latest = {
+          {1, options.shuffle ? options.seed : 0, options.shuffle ? number_ : 0, batch}, options.rank, request.own, {}};
     }
-    if (has_workers()) {
-      if (std::future<std::any> made = ahead_->take(batch); made.valid()) return made.get();
-    }
-    return plan_->make({*plan_, order_, batch, false});
+    std::future<std::any> made = has_workers() ? ahead_->take(batch) : std::future<std::any>();
+    std::any result = made.valid() ? made.get() : plan_->make(request);
+    if (const auto* pair = std::any_cast<data::Batch>(&result); pair != nullptr && latest.place.is_set == 0)
+      latest = {{}, 0, request.own, Access::pointer(pair->input)};
+    return result;
   }
 
  private:
@@ -111,10 +116,7 @@ Tensor own_rows(const Tensor& tensor, const BatchRequest& request, std::int64_t 
 
 }  // namespace
 
-BatchPlace& latest_batch() {
-  thread_local BatchPlace place;
-  return place;
-}
+LatestBatch& latest_batch() { return per_thread<LatestBatch>(); }
 
 std::int64_t LoaderPlan::batches() const {
   const bool short_batch = !options.drop_last && samples % options.batch_size != 0;

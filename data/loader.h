@@ -42,7 +42,13 @@ struct BatchPlace {
   std::int64_t epoch = 0, batch = 0;
   bool operator==(const BatchPlace&) const = default;
 };
-BatchPlace& latest_batch();
+struct LatestBatch {
+  BatchPlace place;
+  int part = 0;  // the loader's rank
+  std::int64_t rows = 0;
+  std::weak_ptr<const TensorImpl> input;  // of a DataLoader
+};
+LatestBatch& latest_batch();
 
 struct BatchRequest;
 class Epoch;

@@ -28,7 +28,7 @@ void tell_pager_of_write(const Storage& storage) { storage.pager->written(); }
 
 Storage& page_out(const Tensor& tensor, std::shared_ptr<Pager> pager) {
   TensorImpl& self = impl(tensor);
-  self.storage = std::make_shared<Storage>(self.device, 0);
+  self.storage = make_recycled<Storage>(self.device, 0);
   self.offset = 0;
   self.storage->bytes = byte_size(tensor);
   self.storage->pager = std::move(pager);

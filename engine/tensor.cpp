@@ -3,12 +3,21 @@
 
 #include "engine/allocator.h"
 #include "engine/autograd/formula.h"
+#include "engine/autograd/unseen.h"
 #include "engine/copy.h"
 #include "engine/require.h"
 #include "engine/tensor_impl.h"
 
 namespace shoal {
 namespace detail {
+
+namespace {
+
+[[noreturn, gnu::noinline]] void no_such_dim(const char* op, std::int64_t dim, const Shape& shape) {
+  fail("{}: a tensor of shape {} has no dimension {}.", op, shape, dim);
+}
+
+}  // namespace
 
 Storage::Storage(Device device, std::size_t size) : owner(allocator(device)), bytes(size) { owner.allocate(*this); }
 Storage::~Storage() {
@@ -97,7 +106,7 @@ bool is_sole_owner(const Tensor& tensor) {
 
 Tensor empty(const Shape& shape, const Shape& strides, DType dtype, Device device) {
   const std::int64_t numel = count_elements(shape);
-  auto storage = std::make_shared<Storage>(device, static_cast<std::size_t>(numel) * size_of(dtype));
+  auto storage = make_recycled<Storage>(device, static_cast<std::size_t>(numel) * size_of(dtype));
   return Access::make({std::move(storage), shape, strides, 0, numel, dtype, device});
 }
 
@@ -117,7 +126,7 @@ Tensor view(const Tensor& tensor, const Shape& shape, const Shape& strides, std:
 
 int wrap_dim(const char* op, std::int64_t dim, const Shape& shape) {
   const std::int64_t rank = std::ssize(shape);
-  require(dim >= -rank && dim < rank, "{}: a tensor of shape {} has no dimension {}.", op, shape, dim);
+  if (dim < -rank || dim >= rank) no_such_dim(op, dim, shape);
   return static_cast<int>(dim < 0 ? dim + rank : dim);
 }
 
@@ -129,7 +138,9 @@ const Shape& Tensor::shape() const& { return impl(*this).shape; }
 Shape Tensor::shape() const&& { return impl(*this).shape; }
 std::int64_t Tensor::size(int dim) const {
   const Shape& sizes = impl(*this).shape;
-  return sizes.begin()[detail::wrap_dim("size", dim, sizes)];
+  const auto place = static_cast<std::size_t>(dim < 0 ? dim + std::ssize(sizes) : dim);
+  if (place >= sizes.size()) detail::no_such_dim("size", dim, sizes);
+  return sizes.begin()[place];
 }
 int Tensor::dim() const { return static_cast<int>(shape().size()); }
 std::int64_t Tensor::numel() const { return impl(*this).numel; }
@@ -152,6 +163,8 @@ void Tensor::read(void* values, std::size_t count, DType dtype) const {
   detail::require(std::cmp_equal(count, numel()), "copy_to: the tensor {} has {} elements, but the span has {}.",
                   shape(), numel(), count);
   detail::to_host(values, dtype, *this);
+  if (count != 1 || (!impl_->formula && impl_->reduced_rows == 0)) return;
+  detail::dispatch(dtype, [&]<class T>(T) { detail::note_read(*this, static_cast<double>(*static_cast<T*>(values))); });
 }
 
 }  // namespace shoal

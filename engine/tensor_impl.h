@@ -9,6 +9,7 @@
 
 #include "engine/dispatch.h"
 #include "engine/role.h"
+#include "engine/runtime/recycled.h"
 #include "engine/tensor.h"
 
 namespace shoal::detail {
@@ -32,10 +33,18 @@ struct Storage {
 
   std::atomic<std::uint64_t> version = 0;  // counts changes in place
   std::atomic<bool> is_partial = false;    // it holds one rank's term of a sum over the ranks, as a gradient may
-  std::weak_ptr<Storage> reshaped_from;    // if reshape() had to copy: the data that a write here does not reach
-  std::shared_ptr<Pager> pager;            // if set, `block` is its to give and take: see pager.h
-  std::function<Tensor()> remake;          // if it is a copy of paged data: makes that copy again
+  std::atomic<bool> is_piece = false;      // it holds one rank's piece of a gradient that is sharded
+  // What has been written into it, perhaps through a view: elements of a shard of this many rows; a statistic of such
+  // a shard; and one of rows that no strategy has seen.
+  std::atomic<std::int64_t> shard_rows = 0, statistic_rows = 0, reduced_rows = 0;
+  std::weak_ptr<Storage> reshaped_from;  // if reshape() had to copy: the data that a write here does not reach
+  std::shared_ptr<Pager> pager;          // if set, `block` is its to give and take: see pager.h
+  std::function<Tensor()> remake;        // if it is a copy of paged data: makes that copy again
 };
+inline void forget_writes(Storage& storage) {
+  for (auto* rows : {&storage.shard_rows, &storage.statistic_rows, &storage.reduced_rows})
+    rows->store(0, std::memory_order_relaxed);
+}
 void page_in(const Storage& storage);
 void tell_pager_of_write(const Storage& storage);
 
@@ -64,8 +73,12 @@ struct BatchMark {
     first,    // a shard, along the first dimension
   };
   Place place = unknown;
-  std::int64_t rows = 0;  // of the shard
-  int inner_dim = -1;     // which dimension that is, if it is known
+  std::int64_t rows = 0;        // of the shard
+  int inner_dim = -1;           // which dimension that is; -1 if that is not known, and -2 if it may be several
+  bool is_cut = false;          // a strategy chose the shard's rows, so the program cannot know their places
+  bool over_rows = false;       // the op that made it divided by the rows
+  std::int64_t first_row = -1;  // if it holds only some of the shard's rows, picked by their place
+  std::uint64_t unseen = 0;     // a hash of the tensors from outside that may have mixed the rows: see unseen.h
   bool is_shard() const { return place >= row; }
   int dim() const { return place == first ? 0 : place == inner ? inner_dim : -1; }
 };
@@ -90,7 +103,7 @@ struct Access {
   template <class From = Layout>
   static Tensor make(From&& layout) {
     Tensor tensor;
-    tensor.impl_ = std::make_shared<TensorImpl>(std::forward<From>(layout));
+    tensor.impl_ = make_recycled<TensorImpl>(std::forward<From>(layout));
     return tensor;
   }
 };

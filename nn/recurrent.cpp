@@ -83,7 +83,8 @@ Tensor Recurrent::run(const Tensor& x, std::vector<Tensor>& state) const {
       const Tensor terms = linear(sequence, w.weight_ih, w.bias_ih);
       mark_if_across_rows(terms, x, batch_first ? 1 : 0,
                           "a recurrence along the batch (set .batch_first, or the strategy's .dim)");
-      Tensor out = recur(op, cell_, terms, w.weight_hh, w.bias_hh, now, reverse);
+      const Op pinned(op.name(), terms, w.weight_hh, w.bias_hh);  // a rank with no rows must fetch sharded ones too
+      Tensor out = recur(pinned, cell_, terms, w.weight_hh, w.bias_hh, now, reverse);
       if (impl(terms).batch.dim() == 1) {
         move_batch(out, 1);
         for (const Tensor& last : {now.h, cell_ == Cell::lstm ? now.memory : now.h}) move_batch(last, 0);

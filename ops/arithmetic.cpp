@@ -19,9 +19,14 @@ struct Operands {
     op.require(right.defined(), "the second tensor is undefined.");
     DType dtype = promote(left, right);
     if (floating && !is_floating(dtype)) dtype = DType::float32;
+    a = left.to(dtype);
+    b = right.to(dtype);
+    if (left.shape() == right.shape()) return;
     const Shape shape = broadcast(op, left.shape(), right.shape());
-    a = left.to(dtype).expand(shape);
-    b = right.to(dtype).expand(shape);
+    a = a.expand(shape);
+    b = b.expand(shape);
+    if (impl(left).batch.is_shard()) mark_broadcast(a, left, right);
+    if (impl(right).batch.is_shard()) mark_broadcast(b, right, left);
   }
 
   // For arithmetic, in which a float32 constant with no dimensions is not rounded to the other's bfloat16.
@@ -55,6 +60,13 @@ Tensor total(const Tensor& x, double divisor) {
   return out;
 }
 
+// scalar.expand(shape), outside the graph.
+Tensor spread_over(const Tensor& scalar, const Shape& shape) {
+  Shape steps;
+  while (steps.size() < shape.size()) steps.push_back(0);
+  return view(scalar, shape, steps);
+}
+
 Tensor with_gradients(const Op& op, const functor::Binary& f, const Operands& in, std::optional<double> divisor = {}) {
   const bool needed = in.a.requires_grad() || in.b.requires_grad();
   return differentiable(
@@ -62,7 +74,9 @@ Tensor with_gradients(const Op& op, const functor::Binary& f, const Operands& in
                 [f, divisor, a = Saved(in.a, needed), b = Saved(in.b, needed)](const Tensor& whole, const Node& node) {
                   Gradients grads(2);
                   const Tensor left = node.input(0, *a), right = node.input(1, *b);
-                  const Tensor grad = (divisor && creating_graph() ? whole / *divisor : whole).expand(left.shape());
+                  const Tensor grad = !divisor           ? whole
+                                      : creating_graph() ? (whole / *divisor).expand(left.shape())
+                                                         : spread_over(whole, left.shape());
                   for (const std::size_t i : {0, 1}) {
                     if (!node.needs(i)) continue;
                     const Side side = i == 0 ? Side::left : Side::right;
@@ -125,7 +139,7 @@ Tensor divide(const Tensor& a, const Tensor& b) {
 Tensor bound(const char* name, const functor::Binary& f, const Tensor& a, const Tensor& b) {
   const Op op(name, a, b);
   Tensor out = with_gradients(op, f, Operands(op, a, b));
-  if (impl(a).formula || impl(b).formula) mark_bounded(out, impl(a).formula ? a : b);
+  if (!impl(a).formula != !impl(b).formula) mark_bounded(out, impl(a).formula ? a : b);
   return out;
 }
 
@@ -147,10 +161,12 @@ Tensor operator+(const Tensor& a, const Tensor& b) {
   const Op op("add", a, b);
   const auto in = Operands::unrounded(op, a, b);
   if (in.a.dtype() == DType::boolean) return a | b;
-  const Tensor out = differentiable(op.record(in.apply(op, functor::Add{}), {in.a, in.b}, [](const Tensor& grad) {
+  Tensor out = differentiable(op.record(in.apply(op, functor::Add{}), {in.a, in.b}, [](const Tensor& grad) {
     return Gradients{grad, grad};
   }));
-  return linear_in(out, std::array{a, b}, [](const std::vector<Tensor>& x) { return x[0] + x[1]; });
+  linear_in(out, std::array{a, b}, [](const std::vector<Tensor>& x) { return x[0] + x[1]; });
+  if (is_one_row(a) || is_one_row(b)) mark_sum_of_rows(out, a, b);
+  return out;
 }
 
 Tensor operator-(const Tensor& a, const Tensor& b) {
@@ -158,11 +174,13 @@ Tensor operator-(const Tensor& a, const Tensor& b) {
   const auto in = Operands::unrounded(op, a, b);
   op.require(in.a.dtype() != DType::boolean,
              "masks cannot be subtracted. Write a & ~b, or convert them with to(DType).");
-  const Tensor out = differentiable(
+  Tensor out = differentiable(
       op.record(in.apply(op, functor::Subtract{}), {in.a, in.b}, [](const Tensor& grad, const Node& node) {
         return Gradients{grad, node.needs(1) ? -grad : Tensor()};
       }));
-  return linear_in(out, std::array{a, b}, [](const std::vector<Tensor>& x) { return x[0] - x[1]; });
+  linear_in(out, std::array{a, b}, [](const std::vector<Tensor>& x) { return x[0] - x[1]; });
+  if (is_one_row(a) || is_one_row(b)) mark_sum_of_rows(out, a, b);
+  return out;
 }
 
 Tensor operator*(const Tensor& a, const Tensor& b) { return multiply(a, b); }
@@ -245,7 +263,7 @@ Tensor& update(const char* name, const char* instead, F f, Tensor& target, const
   const DType dtype = source.dtype() == wide(target.dtype()) ? source.dtype() : target.dtype();
   op->binary(adds && dtype == DType::boolean ? functor::Binary(functor::Maximum{}) : f, target, target,
              converted(source, dtype).expand(target.shape()));
-  mark_written(name, target, other, adds);
+  mark_written(name, target, other, adds ? Write::adds : Write::other);
   return target;
 }
 
@@ -257,7 +275,7 @@ Tensor& update(const char* name, const char* instead, F f, Tensor& target, Scala
   require_holds_result<F>(op, instead, target, dtype);
   prepare_write(op, instead, target, {});
   op->with_number(f, target, target, number, Side::right);
-  impl(target).formula ? mark_written(name, target, empty({}, target)) : mark_changed(target);
+  impl(target).formula ? mark_written(name, target, empty({}, target), Write::other) : mark_changed(target);
   return target;
 }
 
@@ -269,7 +287,7 @@ Tensor& Tensor::copy_(const Tensor& source) {
   const Tensor from = prepare_write(op, "x = y.clone()", *this, source);
   require_fits("copy_", dtype(), from);
   copy_into(*this, from.shape() == shape() ? from : from.to(device()).expand(shape()));
-  mark_written(op.name(), *this, source);
+  mark_written(op.name(), *this, source, Write::replaces);
   return *this;
 }
 
@@ -278,7 +296,7 @@ Tensor& Tensor::fill_(Scalar value) {
   prepare_write(op, "x = full(x.shape(), value)", *this, {});
   require_holds("fill_", dtype(), value);
   fill(*this, value);
-  mark_changed(*this);
+  mark_written(op.name(), *this, {}, Write::replaces);
   return *this;
 }
 

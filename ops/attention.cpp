@@ -329,7 +329,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   for (const Tensor& x : {query, key}) {  // the reshapes may have hidden that the batch is first
     if (x.dim() == out.dim() && impl(x).batch.place == BatchMark::first) impl(out).batch = impl(x).batch;
   }
-  if (key.dim() == 2) mark_if_across_rows(out, key, 0, op.name());
+  mark_if_across_rows(out, key, key.dim() - 2, op.name());
   return out;
 }
 SHOAL_INSTANTIATE(scaled_dot_product_attention)

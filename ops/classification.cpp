@@ -118,6 +118,9 @@ Tensor fused(const Op& op, const Tensor& logits, const Tensor& classes, const Cr
     return Gradients{result};
   };
   differentiable(op.record(loss, {table}, gradient));
+  follow_all(op.name(), loss, {logits, classes});
+  if (const int batch = impl(logits).batch.dim(); !reduces && batch >= 0)
+    move_batch(loss, batch > 1 ? batch - 1 : batch == 0 ? 0 : -1);
   if (reduces) mark_term(loss, logits, {is_mean ? Count::Kind::items : Count::Kind::library_sum, 1, count});
   return loss;
 }

@@ -1,6 +1,7 @@
 // Convolution and its two gradients. Each of the three is linear in two tensors, and has the others as its gradients.
 #include "ops/conv.h"
 
+#include "engine/autograd/formula.h"
 #include "engine/meta/meta.h"
 #include "engine/pager.h"
 #include "ops/images.h"
@@ -138,8 +139,15 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias, Con
     x = pad(x, {padding.width, padding.width, padding.height, padding.height}, options.padding_mode);
   }
   const Window window = window_of(weight, options);
-  return convolved(op.name(), x, autocast_filters(weight), autocast(bias), output_shape(op, x, weight.size(0), window),
-                   window);
+  Tensor out = convolved(op.name(), x, autocast_filters(weight), autocast(bias),
+                         output_shape(op, x, weight.size(0), window), window);
+  // With the rows among the channels, a group for each keeps them apart.
+  if (const std::int64_t rows = impl(input).batch.rows; rows > 1 && options.groups % rows != 0)
+    mark_if_across_rows(out, input, 1, op.name());
+  for (const int dim : {2, 3}) {
+    if (weight.size(dim) > 1) mark_if_across_rows(out, input, dim, op.name());
+  }
+  return out;
 }
 
 template <class>

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "engine/autograd.h"
+#include "engine/autograd/unseen.h"
 #include "ops/math.h"
 #include "ops/op.h"
 #include "ops/random.h"
@@ -76,6 +77,7 @@ Tensor detail::from_values(const void* values, std::size_t count, DType dtype, c
                            const TensorOptions& options) {
   require(std::cmp_equal(count, count_elements(shape)), "tensor: {} values were given, but shape {} has {} elements.",
           count, shape, count_elements(shape));
+  if (count == 1 && dtype == DType::float64) note_number(*static_cast<const double*>(values));
   return finish(from_host(values, shape, dtype, device_of(options)), options);
 }
 
@@ -87,6 +89,7 @@ Tensor tensor(std::initializer_list<double> values, TensorOptions options) {
 Tensor full(const Shape& shape, Scalar value, TensorOptions options) {
   const DType dtype = options.dtype.value_or(is_floating(value.dtype()) ? DType::float32 : value.dtype());
   require_holds("full", dtype, value);
+  note_number(value.as<double>());
   return finish(filled(shape, value, dtype, device_of(options)), options);
 }
 
@@ -94,7 +97,10 @@ Tensor zeros(const Shape& shape, TensorOptions options) { return full(shape, 0.0
 Tensor ones(const Shape& shape, TensorOptions options) { return full(shape, 1.0, options); }
 Tensor zeros_like(const Tensor& other) { return empty_like(other).fill_(0); }
 Tensor ones_like(const Tensor& other) { return empty_like(other).fill_(1); }
-Tensor randn_like(const Tensor& other) { return randn(other.shape(), {other.dtype(), other.device()}); }
+Tensor randn_like(const Tensor& other) {
+  note_noise(other);
+  return randn(other.shape(), {other.dtype(), other.device()});
+}
 Tensor rand(const Shape& shape, TensorOptions options) { return drawn("rand", shape, options, Distribution::uniform); }
 Tensor randn(const Shape& shape, TensorOptions options) { return drawn("randn", shape, options, Distribution::normal); }
 

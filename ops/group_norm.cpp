@@ -1,5 +1,6 @@
 #include "ops/group_norm.h"
 
+#include "engine/autograd/formula.h"
 #include "ops/math.h"
 #include "ops/norm_layers.h"
 #include "ops/op.h"
@@ -65,7 +66,11 @@ Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight, co
   const Tensor stats = empty({2, x.size(0), x.size(1)}, scale);
   if (out.numel() != 0) op->group_norm(out, stats, input, scale, shift, groups, eps);
   const GroupNormGradient gradient{Saved(input), Saved(scale), Saved(stats), groups, eps};
-  return differentiable(op.record(out, {planes, weight, bias}, gradient)).reshape(x.shape());
+  differentiable(op.record(out, {planes, weight, bias}, gradient));
+  const BatchMark& batch = impl(x).batch;
+  if (batch.dim() > 1 || (batch.dim() == 1 && batch.rows > 1 && groups % batch.rows != 0))
+    mark_nonlinear(out, op.name());
+  return out.reshape(x.shape());
 }
 SHOAL_INSTANTIATE(group_norm)
 

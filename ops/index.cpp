@@ -25,15 +25,35 @@ Tensor empty_lying_as(const Tensor& like, const Shape& shape) {
 void follow_rows(BatchMark& batch, const std::vector<Tensor>& parts) {
   const bool one_shard = task_context().scope != nullptr;
   const auto has = [](std::int64_t rows) { return [=](const Tensor& part) { return part.size(0) == rows; }; };
-  if (batch.place == BatchMark::row && (parts[0].dim() > 1 || std::ranges::all_of(parts, has(1))) &&
-      (batch.rows == std::ssize(parts) || (batch.rows == 1 && !one_shard))) {
-    batch = {BatchMark::first, std::ssize(parts)};  // the end of a loop over the rows
+  const bool stacked = parts[0].dim() > 1 || std::ranges::all_of(parts, has(1));
+  if (batch.place == BatchMark::row && batch.rows == 1) {
+    if (stacked && (parts.size() == 1 || !one_shard)) batch = {BatchMark::first, std::ssize(parts), 0, batch.is_cut};
+  } else if (batch.place == BatchMark::row && (batch.first_row < 0 || (stacked && parts.size() == 1))) {
+    // The end of a loop over the rows, which may have left some out.
+    batch.place = batch.rows == std::ssize(parts) ? BatchMark::first : BatchMark::inner;
+    batch.inner_dim = 0;
+    batch.first_row = -1;
   } else if (batch.place == BatchMark::first && !one_shard) {
+    batch.first_row = -1;
     batch.rows = 0;
     for (const Tensor& part : parts) batch.rows += impl(part).batch.rows;
   } else if (batch.place == BatchMark::first && parts.size() > 1 && std::ranges::all_of(parts, has(batch.rows))) {
-    batch = {BatchMark::inner, batch.rows, 0};  // all rows, and then all rows again
+    batch.place = BatchMark::inner;  // all rows, and then all rows again
+    batch.inner_dim = 0;
   }
+}
+
+// The same along a later dimension, where a loop over the rows may end too.
+void follow_rows_behind(BatchMark& batch, const std::vector<Tensor>& parts, int dim) {
+  if (batch.place == BatchMark::row && batch.first_row < 0 && batch.rows == std::ssize(parts))
+    batch = {BatchMark::inner, batch.rows, dim, batch.is_cut};
+}
+
+// As cat({z[1:], z[:1]}) does.
+bool rotates_rows(const std::vector<Tensor>& parts, int dim) {
+  const BatchMark &first = impl(parts.front()).batch, &last = impl(parts.back()).batch;
+  return parts.size() == 2 && first.dim() == dim && last.first_row == 0 && first.first_row == parts.back().size(dim) &&
+         (first.is_cut || parts.front().size(dim) != parts.back().size(dim));
 }
 
 // cat(parts, dim) as a view, if they already lie one after another in one storage. Otherwise undefined.
@@ -87,6 +107,8 @@ Tensor cat(const std::vector<Tensor>& tensors, int dim) {
   });
   differentiable(out);
   if (d == 0) follow_rows(impl(out).batch, parts);
+  if (d != 0) follow_rows_behind(impl(out).batch, parts, d);
+  if (rotates_rows(parts, d)) mark_nonlinear(out, "putting the rows in another order");
   return linear_in(out, parts, [d](const std::vector<Tensor>& x) { return cat(x, d); });
 }
 
@@ -119,6 +141,7 @@ std::vector<Tensor> split(const Tensor& x, std::int64_t size, int dim) {
     return Gradients{whole.defined() ? whole : cat(grads, d)};
   });
   differentiable(parts[0]);
+  for (std::int64_t i = 0; i < std::ssize(parts); ++i) pick_rows(parts[i], x, d, i * size);
   return parts;
 }
 
@@ -147,10 +170,13 @@ Tensor pad(const Tensor& x, const Shape& before_after, double value) {
     for (int dim = 0; dim < padded.dim(); ++dim) padded = padded.narrow(dim, corner[dim], inner[dim]);
     return padded;
   };
-  const Tensor out = empty_lying_as(x, shape);
+  Tensor out = empty_lying_as(x, shape);
   fill(out, value);
   copy_into(inside(out), kept);
-  return differentiable(op.record(out, {kept}, [inside](const Tensor& grad) { return Gradients{inside(grad)}; }));
+  differentiable(op.record(out, {kept}, [inside](const Tensor& grad) { return Gradients{inside(grad)}; }));
+  if (const int batch = impl(x).batch.dim(); batch >= 0 && batch < x.dim() && corner[batch] != 0)
+    mark_nonlinear(out, op.name());
+  return out;
 }
 
 Tensor flip(const Tensor& x, int dim) {
@@ -161,7 +187,7 @@ Tensor flip(const Tensor& x, int dim) {
   const std::int64_t step = strides(x)[d];  // no tensor that outlives this call has a negative one
   copy_into(out, view(x, x.shape(), with_size(strides(x), d, -step), (x.size(d) - 1) * step));
   differentiable(op.record(out, {x}, [d](const Tensor& grad) { return Gradients{flip(grad, d)}; }));
-  mark_if_across_rows(out, x, d, op.name());
+  mark_mixing(out, x, d, op.name());
   return out;
 }
 
@@ -211,7 +237,11 @@ Tensor repeat(const Tensor& x, const Shape& times) {
           "repeat: {} must have a count, which is not negative, for each dimension of {}.", times, x.shape());
   Tensor out = x;
   while (out.dim() < std::ssize(times)) out = out.unsqueeze(0);
-  const BatchMark batch = impl(out).batch;
+  BatchMark batch = impl(out).batch;
+  if (batch.place == BatchMark::first && times[0] > 1) {
+    batch.place = BatchMark::inner;  // as after cat()
+    batch.inner_dim = 0;
+  }
   for (int d = out.dim() - 1; d >= 0; --d) {
     if (times[d] == 1) continue;
     const Shape shape = out.shape();
@@ -222,6 +252,7 @@ Tensor repeat(const Tensor& x, const Shape& times) {
   }
   if (impl(out).storage == impl(x).storage) out = out.clone();
   if (batch.is_shard()) impl(out).batch = batch;
+  if (batch.dim() == 0 && batch.rows > 4 && times[0] == batch.rows) mark_nonlinear(out, "repeat, once for each row");
   return out;
 }
 
@@ -236,7 +267,7 @@ Tensor roll(const Tensor& x, std::int64_t shift, std::optional<int> dim) {
   copy_into(out.narrow(d, 0, moved), source.narrow(d, size - moved, moved));
   copy_into(out.narrow(d, moved, size - moved), source.narrow(d, 0, size - moved));
   differentiable(op.record(out, {x}, [=](const Tensor& grad) { return Gradients{roll(grad, -moved, d)}; }));
-  if (shift != 0) mark_if_across_rows(out, x, d, "roll");
+  if (shift != 0) mark_mixing(out, x, d, "roll");
   return out;
 }
 

@@ -24,9 +24,11 @@ double divisor_for(Reduction reduction, const Tensor& items) {
 }
 
 Tensor marked(Tensor loss, const Tensor& items, Reduction reduction) {
-  mark_term(
-      loss, items,
-      {reduction == Reduction::sum ? Count::Kind::library_sum : Count::Kind::items, divisor_for(reduction, items)});
+  // With the batch behind it, the first size is a constant.
+  const bool adds_up =
+      reduction == Reduction::sum || (reduction == Reduction::batchmean && impl(items).batch.dim() > 0);
+  mark_term(loss, items,
+            adds_up ? Count{Count::Kind::library_sum} : Count{Count::Kind::items, divisor_for(reduction, items)});
   return loss;
 }
 
@@ -119,13 +121,25 @@ template Tensor kl_div<>(const Tensor&, const Tensor&, const KlDivOptions&);
 
 Tensor Criterion::operator()(const Tensor& output, const Tensor& target) const {
   require(mean_loss_ != nullptr, "Criterion: the loss function is empty.");
-  return one_number(mean_loss_(output, target));
+  Tensor loss = one_number(mean_loss_(output, target));
+  // A strategy's loss() asks for the count itself.
+  if (!count_ || !depends_on_shard(output) || formula_of(loss) != nullptr || innermost<LossScope>() != nullptr)
+    return loss;
+  const Tensor count = count_(target);
+  if (count.numel() == 1) mark_term(loss, output, {Count::Kind::items, 1, copy_of(count, loss.device())});
+  return loss;
 }
 
 Tensor detail::one_number(const Tensor& loss) {
   require(loss.numel() == 1, "Criterion: the loss has shape {}, but must be one number, the mean over the items.",
           loss.shape());
-  return loss.dim() == 0 ? loss : loss.reshape({});
+  Tensor number = loss.dim() == 0 ? loss : loss.reshape({});
+  // A metric that has been computed on the host counts as a mean over the rows that were read.
+  const std::int64_t rows = task_context().reads.rows;
+  if (rows != 0 && !loss.requires_grad() && !is_followed(loss) && !depends_on_shard(loss) &&
+      innermost<LossScope>() != nullptr)
+    set_batch(number = constant_of(number), {BatchMark::inner, rows});
+  return number;
 }
 
 }  // namespace shoal

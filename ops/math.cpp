@@ -5,6 +5,7 @@
 
 #include "engine/autograd.h"
 #include "engine/autograd/formula.h"
+#include "engine/autograd/unseen.h"
 #include "ops/create.h"
 #include "ops/op.h"
 
@@ -54,9 +55,14 @@ Tensor where_with_number(const Tensor& mask, const Tensor& input, Scalar number,
   const Shape shape = broadcast(op, mask.shape(), input.shape());
   const Tensor on = mask.expand(shape), x = input.expand(shape), out = empty_like(x);
   op->where_with_number(out, on, x, number, side);
-  return differentiable(op.record(out, {x}, [on = saved_for(x, on), side](const Tensor& grad) {
+  differentiable(op.record(out, {x}, [on = saved_for(x, on), side](const Tensor& grad) {
     return Gradients{where_with_number(*on, grad, 0, side)};
   }));
+  follow_all("where", out, {x, on});
+  note_number(number.as<double>(), x);
+  if (number.as<double>() != 0 || x.dim() == 0) return out;
+  return linear_in(out, input, [mask, side](const Tensor& terms) { return where_with_number(mask, terms, 0, side); },
+                   {mask});
 }
 
 Tensor triangle(const char* name, const Tensor& x, std::int64_t diagonal, bool lower) {
@@ -67,7 +73,9 @@ Tensor triangle(const char* name, const Tensor& x, std::int64_t diagonal, bool l
   const Tensor places = arange(rows + columns, {.device = x.device()});
   const Tensor mask = empty({rows, columns}, DType::boolean, x.device());
   copy_into(mask, view(lower ? places > edge : places < edge, mask.shape(), {-1, 1}, rows));
-  return masked_fill(x, mask, 0);
+  Tensor out = masked_fill(x, mask, 0);
+  if (x.requires_grad()) mark_if_across_rows(out, x, x.dim() - 2, name);
+  return out;
 }
 
 }  // namespace
@@ -87,7 +95,11 @@ Tensor gelu(const Tensor& x, Gelu form) {
 }
 
 Tensor pow(const Tensor& x, double exponent) {
-  if (exponent == 2) return floating_unary("pow", functor::Square{}, x);
+  if (exponent == 2) {
+    Tensor out = floating_unary("pow", functor::Square{}, x);
+    mark_square(out, x);
+    return out;
+  }
   if (exponent == 3) return floating_unary("pow", functor::Cube{}, x);
   if (exponent == 0.5) return floating_unary("pow", functor::Sqrt{}, x);
   return floating_unary("pow", functor::Pow{{}, exponent}, x);
@@ -108,6 +120,7 @@ Tensor clamp(const Tensor& x, Scalar low, Scalar high) {
   if (is_floating(x.dtype()) || is_floating(low.dtype()) || is_floating(high.dtype())) {
     Tensor out = floating_unary("clamp", functor::Clamp{{}, low.as<double>(), high.as<double>()}, x);
     mark_bounded(out, x);
+    for (const Scalar bound : {low, high}) note_number(bound.as<double>(), x);
     return out;
   }
   if (x.dtype() == DType::uint8) {
@@ -132,12 +145,14 @@ Tensor where(const Tensor& mask, const Tensor& yes, const Tensor& no) {
   const Shape shape = broadcast(op, mask.shape(), broadcast(op, yes.shape(), no.shape()));
   const DType dtype = promote(yes, no);
   const Tensor on = mask.expand(shape), a = yes.to(dtype).expand(shape), b = no.to(dtype).expand(shape);
-  const Tensor out = empty_like(is_expanded(a) ? b : a);
+  Tensor out = empty_like(is_expanded(a) ? b : a);
   op->where(out, on, a, b);
-  return differentiable(op.record(out, {a, b}, [on = Saved(on)](const Tensor& grad, const Node& node) {
+  differentiable(op.record(out, {a, b}, [on = Saved(on)](const Tensor& grad, const Node& node) {
     return Gradients{node.needs(0) ? where_with_number(*on, grad, 0, Side::right) : Tensor(),
                      node.needs(1) ? where_with_number(*on, grad, 0, Side::left) : Tensor()};
   }));
+  follow_all("where", out, {a, b, on});
+  return out;
 }
 
 Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {

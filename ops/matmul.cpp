@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "engine/autograd/formula.h"
+#include "engine/autograd/unseen.h"
 #include "engine/pager.h"
 #include "ops/convert.h"
 #include "ops/fused_kernels.h"
@@ -88,6 +89,14 @@ Tensor weight_gradient(const Node& node, const Tensor& grad, const Tensor& x) {
   return a.numel() != 0 && x.numel() != 0 && add_to_leaf(node, 1, add)
              ? Tensor()
              : product(a, x, {}, gradient_dtype(node, 1, grad));
+}
+
+// The sum of the rows.
+Tensor bias_gradient(const Node& node, const Tensor& grad) {
+  if (!is_contiguous(grad)) return wide_sum(grad, 0).to(gradient_dtype(node, 2, grad));
+  Tensor sum = empty({grad.size(1)}, wide(grad.dtype()), grad.device());
+  kernels(grad.device()).reduce(Reducer::sum, sum, grad, {1, grad.size(0), grad.size(1)}, 1);
+  return sum.to(gradient_dtype(node, 2, grad));
 }
 
 // How many outputs a GPU computes for a layer under Autocast. Its fast kernels need rows that start at multiples of 16
@@ -204,7 +213,9 @@ Tensor matmul(const Tensor& left, const Tensor& right) {
   const auto stacked = [&](const Tensor& x) {
     return x.expand(followed_by(batch, x.size(-2), x.size(-1))).flatten(0, -3);
   };
-  return recorded_product(op, stacked(a), stacked(b)).reshape(followed_by(batch, a.size(-2), b.size(-1)));
+  Tensor out = recorded_product(op, stacked(a), stacked(b)).reshape(followed_by(batch, a.size(-2), b.size(-1)));
+  if (impl(a).batch.dim() == a.dim() - 2 && !impl(b).batch.is_shard()) move_batch(out, out.dim() - 2);
+  return out;
 }
 
 Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
@@ -233,10 +244,13 @@ Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
         } else if (node.needs(0) || node.needs(1)) {
           std::tie(grads[0], grads[1]) = padded_gradients(g, node, *x, *w, outputs);
         }
-        if (node.needs(2)) grads[2] = wide_sum(g, 0).to(gradient_dtype(node, 2, g));
+        if (node.needs(2)) grads[2] = bias_gradient(node, g);
         return grads;
       }));
-  if (impl(x).batch.dim() == 0 && impl(weight).batch.dim() == 0) mark_nonlinear(out, op.name());
+  if (impl(x).batch.dim() == 0)
+    impl(weight).batch.dim() == 0 ? mark_nonlinear(out, op.name()) : note_if_rows(out, weight, 0);
+  if (impl(weight).batch.dim() == 0 && !impl(x).batch.is_shard()) move_batch(out, 1);
+  if (input.dim() > 1) mark_if_across_rows(out, input, input.dim() - 1, op.name());
   return input.dim() == 2 ? out : unflattened(out, input);
 }
 

@@ -4,6 +4,7 @@
 
 #include "engine/autograd/checkpoint.h"
 #include "engine/autograd/formula.h"
+#include "engine/runtime/warn.h"
 #include "ops/math.h"
 #include "ops/norm_layers.h"
 #include "ops/op.h"
@@ -177,10 +178,23 @@ Tensor detail::counted_batch_norm(const Tensor& x, const Tensor& running_mean, c
   const BatchNormSteps steps(op, x, weight, bias);
   if (!options.training) {
     note_op(op.name(), NodeKind::op, {}, std::array{running_mean, running_var});  // a checkpoint needs them unchanged
-    return steps.normalize({}, {for_kernel(running_mean), for_kernel(running_var)}, options.eps, NodeKind::op);
+    Tensor out = steps.normalize({}, {for_kernel(running_mean), for_kernel(running_var)}, options.eps, NodeKind::op);
+    if (formula_of(running_mean) != nullptr) follow_all(op.name(), out, {out, running_mean, running_var});
+    return out;
   }
 
-  Peers* peers = find_peers(op);
+  // A shard has all of its own statistics if the rows are among the channels, as in instance normalization, or if
+  // there are no rows.
+  const BatchMark& batch = impl(x).batch;
+  const bool alone = (batch.dim() == 1 && x.size(0) == 1) ||
+                     (batch.place == BatchMark::unknown && task_context().scope && is_of_weights_alone(x));
+  Peers* peers = alone ? nullptr : find_peers(op);
+  if (peers != nullptr && batch.rows > 1 && batch.first_row >= 0 && (batch.is_cut || batch.place == BatchMark::row)) {
+    warn(Warning::nonlinear_mean,
+         "batch_norm: the input {} is a part of a shard's rows, picked by its place, and is normalized together with "
+         "that part of every other shard. To normalize each part alone, set {{.sync_batch_norm = false}}.",
+         x.shape());
+  }
   op.require(peers || x.numel() != x.size(1),
              "training needs more than one value per channel, but the input is {}. Use a larger batch, or eval().",
              x.shape());
@@ -196,7 +210,7 @@ Tensor detail::counted_batch_norm(const Tensor& x, const Tensor& running_mean, c
       batches += 1;
     }
   }
-  const bool sees_batch = peers || impl(x).batch.place == BatchMark::whole;
+  const bool sees_batch = peers || alone || impl(x).batch.place == BatchMark::whole;
   Tensor out = steps.normalize(moments, running, options.eps, sees_batch ? NodeKind::op : NodeKind::own_statistics);
   write_back(running_mean, running.mean);
   write_back(running_var, running.variance);

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "engine/autograd/formula.h"
+#include "engine/autograd/unseen.h"
 #include "ops/math.h"
 #include "ops/op.h"
 
@@ -27,6 +28,7 @@ namespace {
 Tensor apply(const Op& op, const functor::Arithmetic& f, const Tensor& x, Scalar number, Side side = Side::right) {
   Tensor out = empty_like(x);
   op->with_number(f, out, x, number, side);
+  note_number(number.as<double>(), x);
   return out;
 }
 
@@ -63,6 +65,7 @@ Tensor compare(const char* name, const functor::Comparison& f, const Tensor& inp
   const Tensor x = input.detach().to(beyond ? DType::int64 : promote(input, number));
   Tensor out = empty_like(x, DType::boolean);
   op->compare_with_number(f, out, x, number, side);
+  note_number(number.as<double>(), x);
   follow_batch(name, NodeKind::op, {&out, 1}, {&x, 1});
   return out;
 }
@@ -77,7 +80,9 @@ Tensor operator+(const Tensor& x, Scalar value) {
 Tensor operator+(Scalar value, const Tensor& x) { return x + value; }
 
 Tensor operator-(const Tensor& x, Scalar value) {
-  return shifted<functor::Subtract>("subtract", x, value, Side::right);
+  Tensor out = shifted<functor::Subtract>("subtract", x, value, Side::right);
+  mark_added(out, -value.as<double>());
+  return out;
 }
 Tensor operator-(Scalar value, const Tensor& x) { return shifted<functor::Subtract>("subtract", x, value, Side::left); }
 
@@ -87,6 +92,9 @@ Tensor operator*(const Tensor& input, Scalar value) {
   const auto scaled = [value](const Tensor& other) { return other * value; };
   Tensor out = differentiable(op.record(apply(op, functor::Multiply{}, x, value), {x},
                                         [scaled](const Tensor& grad) { return Gradients{scaled(grad)}; }));
+  BatchMark& batch = impl(out).batch;
+  batch.over_rows =
+      impl(x).batch.over_rows || std::abs(value.as<double>() * static_cast<double>(batch.rows) - 1) < 1e-9;
   return is_followed(input) ? linear_in(out, input, scaled, {unread(x), value.as<double>()}) : out;
 }
 Tensor operator*(Scalar value, const Tensor& x) { return x * value; }
@@ -100,10 +108,12 @@ Tensor operator/(const Tensor& input, Scalar value) {
   Tensor out = differentiable(op.record(apply(op, functor::Divide{}, x, value), {x}, [=](const Tensor& grad) {
     return Gradients{no_items && !creating_graph() ? where(grad == 0, grad, grad / value) : grad / value};
   }));
-  if (!is_followed(input)) return out;
+  BatchMark& batch = impl(out).batch;
+  batch.over_rows = number == static_cast<double>(batch.rows) || number == static_cast<double>(x.numel());
+  if (!is_followed(input) && !is_one_row(input)) return out;
   const Tensor divisor = unread(x);
   linear_in(out, input, [value](const Tensor& other) { return other / value; }, {divisor, 1 / number});
-  if (impl(input).formula) mark_quotient(out, input, divisor, number);
+  mark_quotient(out, input, divisor, number);
   return out;
 }
 

@@ -117,6 +117,8 @@ void require_addable(const Op& op, const Tensor& x, const Tensor& source) {
 // Sums of a shard's rows by class, say, are not the whole batch's.
 Tensor sums_by_index(const Op& op, const Tensor& x, const Tensor& indices, const Tensor& source, Picking how) {
   Tensor out = added(op.name(), x, indices, source, how);
+  if (formula_of(indices) != nullptr) follow_all(op.name(), out, {x, source, indices});
+  if (how.dim == 0) mark_reduced(out, indices);
   const bool of_rows = how.dim == impl(source).batch.dim() || impl(indices).batch.dim() == (how.each ? how.dim : 0);
   if (of_rows && !in_wrapped_forward() && !depends_on_shard(x))
     mark_across_rows(out, depends_on_shard(source) ? source : indices, op.name());

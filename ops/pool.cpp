@@ -1,4 +1,5 @@
 // Pooling. Given where the maxima were it is linear, and it and its gradient are each other's gradients.
+#include "engine/autograd/formula.h"
 #include "ops/conv.h"
 #include "ops/create.h"
 #include "ops/images.h"
@@ -71,6 +72,12 @@ Pool2dOptions in_one_row(const Pool1dOptions& options) {
   return {{1, options.stride}, {0, options.padding}, options.ceil_mode};
 }
 
+Tensor pooled(const Op& op, Tensor out, const Tensor& input, const Window& window) {
+  if (window.height > 1) mark_if_across_rows(out, input, 2, op.name());
+  if (window.width > 1) mark_if_across_rows(out, input, 3, op.name());
+  return out;
+}
+
 }  // namespace
 
 Tensor max_pool2d(const Tensor& input, Size2d kernel, Pool2dOptions options) {
@@ -82,7 +89,7 @@ Tensor max_pool2d(const Tensor& input, Size2d kernel, Pool2dOptions options) {
   const Tensor places = should_record({&input, 1}) ? empty_image(shape, place, input.device()) : Tensor();
   const Tensor out = computed_image(
       shape, input, [&](const Kernels& k, const Tensor& y) { k.max_pool2d(y, places, as_image(input), window); });
-  return recorded(op.name(), out, input, places, window);
+  return pooled(op, recorded(op.name(), out, input, places, window), input, window);
 }
 
 Tensor avg_pool2d(const Tensor& input, Size2d kernel, Pool2dOptions options) {
@@ -91,7 +98,7 @@ Tensor avg_pool2d(const Tensor& input, Size2d kernel, Pool2dOptions options) {
     return in_float32(input, [&](const Tensor& x) { return avg_pool2d(x, kernel, options); });
   const Op op("avg_pool2d", input);
   const Window w = pool_window(op, input, kernel, options);
-  Tensor out = averaged(input, output_shape(op, input, input.size(1), w, options.ceil_mode), w);
+  Tensor out = pooled(op, averaged(input, output_shape(op, input, input.size(1), w, options.ceil_mode), w), input, w);
   if (!options.ceil_mode) return out;
   // What a last window covers beyond the padding does not count.
   const auto factors = [&](int dim, std::int64_t size, std::int64_t stride, std::int64_t padding) {

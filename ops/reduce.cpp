@@ -5,6 +5,7 @@
 #include <bitset>
 
 #include "engine/autograd/formula.h"
+#include "engine/runtime/warn.h"
 #include "ops/math.h"
 #include "ops/op.h"
 
@@ -41,7 +42,9 @@ struct Plan {
     move_batch(out, batch - static_cast<int>((reduced << (Shape::max_size - batch)).count()));
   }
   void mark_statistic(const Tensor& out, const Tensor& x, const char* op) const {
-    takes_batch(x) ? mark_nonlinear(out, op) : keep_batch(out, x);
+    if (!takes_batch(x)) return keep_batch(out, x);
+    if (!is_one_row(x)) return detail::mark_statistic(out, op);
+    if (out.dim() < x.dim()) impl(out).batch.place = BatchMark::row;
   }
 
   std::bitset<Shape::max_size> reduced;
@@ -87,6 +90,14 @@ Tensor run(const Op& op, Reducer reducer, const Tensor& input, const Plan& plan,
   op->reduce(reducer, out, with_strides(x, in_strides), extent, divisor);
   if (plan.reduced[0]) mark_reduced(out, input);
   return out;
+}
+
+void warn_if_piece(const Op& op, const Tensor& x) {
+  if (!impl(x).storage->is_piece) return;
+  warn(Warning::partial_gradient,
+       "{}: the gradient {} is this rank's piece under FullyShardedDataParallel, so the result is not the whole "
+       "gradient's. Take the norm from clip_grad_norm_, or all_reduce() a sum.",
+       op.name(), x.shape());
 }
 
 Tensor sum_over(const Op& op, const Tensor& x, const Plan& plan, bool keepdim, double divisor, Result result) {
@@ -139,11 +150,10 @@ Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
   if (input.defined() && input.dim() == 0) return softmax_along(name, input.unsqueeze(0), dim, log)[0];
   const Op op(name, input);
   op.require_floating({input});
-  const bool over_batch = op.dim(dim, input) == impl(input).batch.dim();
   if (op.dim(dim, input) != input.dim() - 1) {
     Tensor out = softmax_along(name, input.transpose(dim, -1), -1, log).transpose(dim, -1);
     impl(out).batch = impl(input).batch;
-    if (over_batch) mark_nonlinear(out, name);
+    mark_mixing(out, input, op.dim(dim, input), name);
     return out;
   }
   Tensor out = empty(input.shape(), dtype_of(by_autocast(), input), input.device());
@@ -159,7 +169,7 @@ Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
         kernels(grad.device()).softmax_grad(result, as_contiguous(grad), *out, log);
         return Gradients{result};
       }));
-  if (over_batch) mark_nonlinear(out, name);
+  mark_mixing(out, input, op.dim(dim, input), name);
   return out;
 }
 
@@ -177,11 +187,11 @@ Tensor mean_as(Result result, const Tensor& x, const Dims& dims, bool keepdim) {
   const Op op("mean", x);
   op.require_floating({x});
   const Plan plan(op, x, dims);
+  warn_if_piece(op, x);
   const auto count = static_cast<double>(plan.count);
   Tensor out = sum_over(op, x, plan, keepdim, count, result);
   if (plan.takes_batch(x)) {
-    // Behind the first dimension, an earlier reduction may have taken the batch unseen.
-    mark_term(out, x, {impl(x).batch.place == BatchMark::inner ? Count::Kind::doubtful : Count::Kind::items, count});
+    mark_mean(out, x, count);
     return out;
   }
   linear_in(out, x, [=](const Tensor& terms) { return mean_as(result, terms, dims, keepdim); });
@@ -238,6 +248,8 @@ Tensor detail::two_norm(const Tensor& x, const Dims& dims, bool keepdim) {
         return Gradients{node.input(0, *x) * (grad / masked_fill(length, length == 0, INFINITY)).reshape(kept)};
       }));
   plan.mark_statistic(out, x, "norm");
+  if (plan.takes_batch(x) && !is_one_row(x)) mark_norm(out, x);
+  warn_if_piece(op, x);
   return out;
 }
 

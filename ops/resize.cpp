@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "engine/autograd/formula.h"
 #include "ops/op.h"
 #include "ops/reduce.h"
 
@@ -21,7 +22,7 @@ Tensor resample(const char* name, const Tensor& x, int dim, std::int64_t size, T
   const Op op(name, x);
   const auto layout = [nhwc](const Shape& shape) { return nhwc ? channels_last(shape) : row_major(shape); };
   const Shape shape = with_size(x.shape(), dim, size), steps = layout(x.shape());
-  const Tensor out = empty(shape, layout(shape), x.dtype(), x.device());
+  Tensor out = empty(shape, layout(shape), x.dtype(), x.device());
   if (out.numel() != 0) {
     std::ranges::stable_sort(taps, {}, &Tap::target);
     std::vector<std::int64_t> starts(static_cast<std::size_t>(size) + 1);
@@ -32,9 +33,11 @@ Tensor resample(const char* name, const Tensor& x, int dim, std::int64_t size, T
                  {x.numel() / x.size(dim) / steps[dim], x.size(dim), steps[dim]});
   }
   for (Tap& tap : taps) std::swap(tap.target, tap.source);
-  return differentiable(op.record(out, {x}, [=, taps = std::move(taps), length = x.size(dim)](const Tensor& grad) {
+  differentiable(op.record(out, {x}, [=, taps = std::move(taps), length = x.size(dim)](const Tensor& grad) {
     return Gradients{resample(name, grad, dim, length, taps, nhwc)};
   }));
+  if (size != x.size(dim)) mark_if_across_rows(out, x, dim, name);
+  return out;
 }
 
 // taps_of(from, to) gives the weights that make `to` places of `from`.

@@ -39,6 +39,8 @@ Tensor stepped(const char* name, const Tensor& x, int dim, std::int64_t first, s
     return view(whole, with_size(whole.shape(), dim, length), with_size(steps, dim, steps[dim] * step),
                 first * steps[dim]);
   });
+  // Every second row is the same choice on a shard as on the whole batch, if all shards have an even number.
+  if (step == 1 || (impl(x).batch.is_cut && x.size(dim) % step != 0)) pick_rows(out, x, dim, first);
   return linear_in(out, x, [=](const Tensor& terms) { return stepped(name, terms, dim, first, length, step); });
 }
 

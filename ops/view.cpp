@@ -87,9 +87,13 @@ Tensor Tensor::to(DType dtype) const {
   if (dtype == this->dtype()) return *this;
   const Op op("cast", *this);
   require_fits("cast", dtype, *this);
-  const Tensor out = converted(*this, dtype);
+  Tensor out = converted(*this, dtype);
   differentiable(
       op.record(out, {*this}, [source = this->dtype()](const Tensor& grad) { return Gradients{grad.to(source)}; }));
+  // A count is often made an integer, which is linear only if that cuts nothing off.
+  if (is_followed(*this) && numel() == 1 && device().is_cpu() && !is_floating(dtype) &&
+      constant_of(*this).item() != constant_of(out).item())
+    return out;
   return linear_in(out, *this, [dtype](const Tensor& x) { return x.to(dtype); });
 }
 
@@ -108,6 +112,13 @@ Tensor Tensor::reshape(const Shape& shape) const {
   Shape sizes = shape;
   if (const auto* open = std::find(shape.begin(), shape.end(), -1); open != shape.end()) {
     sizes.set(open - shape.begin(), 1);
+    // An empty shard's rows would have as many elements as another's.
+    if (numel() == 0 && impl(*this).batch.dim() == 0 && size(0) == 0 && sizes[0] == 0) {
+      const Shape own = without_dim(this->shape(), 0), known = without_dim(sizes, 0);
+      if (count_elements(known) != 0)
+        return reshape(
+            with_size(sizes, static_cast<int>(open - shape.begin()), count_elements(own) / count_elements(known)));
+    }
     const bool decided = *std::min_element(sizes.begin(), sizes.end()) > 0;
     require(decided, "reshape: in {}, the size that -1 stands for is not decided. Give it for this {}.", shape,
             this->shape());
@@ -183,8 +194,11 @@ Tensor Tensor::squeeze(int dim) const {
   Tensor out = reshape(without_dim(shape(), d));
   const int batch = impl(*this).batch.dim();
   if (batch >= 0 && batch != d) move_batch(out, batch > d ? batch - 1 : batch);
-  if (batch == d && impl(out).batch.is_shard())
-    impl(out).batch = {d == 0 ? BatchMark::row : BatchMark::inner, impl(out).batch.rows};
+  if (BatchMark& mark = impl(out).batch; batch == d && mark.is_shard()) {
+    mark.place = d == 0 ? BatchMark::row : BatchMark::inner;
+    mark.inner_dim = -1;
+    if (mark.rows == 1) mark.first_row = 0;
+  }
   return out;
 }
 

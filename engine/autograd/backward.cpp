@@ -133,7 +133,7 @@ class Pass {
         if (is_new) found.push_back(edge.node.get());
       }
     }
-    for (auto& entry : steps_) entry.second.waiting = entry.second.consumers;
+    for (auto& entry : steps_) entry.second.waiting.store(entry.second.consumers, std::memory_order_relaxed);
     const auto later = [](Node* a, Node* b) { return a->sequence > b->sequence; };
     if (!std::ranges::is_sorted(found, later)) std::stable_sort(found.begin(), found.end(), later);  // which allocates
     order_.reserve(found.size());
@@ -193,7 +193,7 @@ class Pass {
       Step& step = steps_.at(node);
       if (step.thread != thread) continue;
       const auto ready = [&] { return failed_ || (step.waiting == 0 && step.hook_turn <= hooks_done_); };
-      if (!ready()) {
+      if (!on_one_thread() && !ready()) {
         const Span span({Activity::wait, "gradient", node->outputs[0].device});
         progress_.wait_until(ready);
       }
@@ -208,8 +208,7 @@ class Pass {
   void run_node(Node& node, Step& step) {
     const Span span(
         {.activity = Activity::gradient, .name = node.name, .device = node.outputs[0].device, .node = &node});
-    std::stable_sort(step.deliveries.begin(), step.deliveries.end(),
-                     [](auto& a, auto& b) { return a.sender < b.sender; });
+    if (step.deliveries.size() > 1) std::ranges::stable_sort(step.deliveries, {}, &Delivery::sender);
     for (Delivery& delivery : step.deliveries) accumulate(step.grads[delivery.slot], std::move(delivery.grad));
     if (step.hook_turn >= 0) run_hooks(node, step.grads);
     if (selection_) selection_->collect(node, step.grads);
@@ -231,13 +230,19 @@ class Pass {
     progress_.notify();
   }
 
+  bool sees_part(const Node& node) const {
+    const LossScope* scope = innermost<LossScope>();
+    return node.kind == NodeKind::leaf && !selection_ && (node.observer || (scope != nullptr && scope->accumulates));
+  }
+
   void run_hooks(const Node& node, Gradients& grads) {
     for (const auto& hook : std::vector(node.hooks)) {  // a copy, since a hook may remove itself
       Tensor& grad = grads[hook->slot];
       if (!grad.defined()) continue;
       const Span span({Activity::range, "hook", grad.device()});
       if (!is_sole_owner(grad)) grad = grad.clone();  // a hook may change it in place
-      if (const Tensor replaced = hook->call(grad); replaced.defined()) grad = records() ? replaced : replaced.detach();
+      const Tensor replaced = sees_part(node) ? call_on_part(*hook, grad) : hook->call(grad);
+      if (replaced.defined()) grad = records() ? replaced : replaced.detach();
       check_fits(grad, node.outputs[hook->slot], "a hook");
     }
     ++hooks_done_;
@@ -255,7 +260,7 @@ class Pass {
         to.deliveries.push_back({from.position, edge.slot, std::move(grad)});
       }
     }
-    --to.waiting;
+    if (!on_one_thread()) --to.waiting;
   }
 
   std::vector<Root> roots_;
@@ -281,7 +286,8 @@ bool Node::needs(std::size_t input) const {
 }
 
 void run_backward(std::vector<Root> roots, bool retain_graph, Selection* selection) {
-  require(!task_context().in_backward, "backward: called from a hook or a gradient, inside another backward pass.");
+  require(!task_context().in_backward && task_context().pass == nullptr,
+          "backward: called from a hook or a gradient, inside another backward pass.");
   if (roots.empty()) return;
   const Span span({Activity::phase, "backward", roots[0].grad.device()});
   Pass(std::move(roots), retain_graph, selection).run();

@@ -33,9 +33,23 @@ struct Count {
   Tensor unclamped{};  // if `tensor` is clamp(unclamped, 1, ...)
   double added = 0;    // if it is a sum plus this small number
 
-  double scale = 1;     // the product of the numbers that the term has been multiplied by
-  double elements = 0;  // that were reduced
-  double divisor = 0;   // a part of `number` that could count the shard's items; its rows, for `elements`
+  double shift = 0;   // if it is a sum plus any other number
+  double offset = 0;  // a constant that was added to the sum above the line
+
+  // What tells a count from a constant.
+  double scale = 1;              // the product of the numbers that the term has been multiplied by
+  double elements = 0;           // that were reduced
+  double length = 0;             // their size along the batch
+  double divisor = 0;            // a part of `number` that could count the shard's items; its rows, for `elements`
+  bool is_own = false;           // the divisor is known to count this shard's items
+  bool stands_for_none = false;  // `number` is a 1, as from std::max, where the program has counted less
+
+  // What was reduced.
+  std::uint64_t numbers = 0, unseen = 0;  // hashes: see unseen.h
+  bool is_cut = false;                    // as in BatchMark
+  bool of_weights = false;                // it has no data in it
+  bool of_statistic = false;              // it had met a statistic of its own rows, as y - mean(y) has
+  bool by_loop = false;                   // the program has added the rows up one by one
 };
 
 // One of three things: a term with its count, a linear function of `operands`, or the mark of a non-linear op.
@@ -50,22 +64,37 @@ struct Formula {
   Apply apply;
   std::string nonlinear;  // the op that made it impossible to join
 
-  bool of_shard = false;     // it is known to reduce a shard's rows. If not, it may be of the weights alone.
-  bool is_sum = false;       // all its terms are sums, so a divisor is their count
-  bool may_be_mean = false;  // it has a factor that could be 1 / rows, which would make a mean of a sum
-  bool counts_vary = false;  // a count is a tensor, and so need not follow the rows
-  std::int64_t terms = 1;
+  bool of_shard = false;  // it is known to reduce a shard's rows. If not, it may be of the weights alone.
   std::int64_t rows = 1;  // of the shard, which serve where no count is known
-  Tensor unclamped;       // as in Count, for when this becomes a divisor
-  double added = 0;
+
+  // Of a term or a linear function.
+  std::int64_t terms = 1;
+  std::optional<double> factor;  // the number by which the op that made it multiplied
+  std::uint64_t factors = 0;     // a hash of the tensors on CPUs that are factors in it
+  bool is_sum = false;           // all its terms are sums, so a divisor is their count
+  bool may_be_mean = false;      // it has a factor that could be 1 / rows, which would make a mean of a sum
+  bool counts_vary = false;      // a count is a tensor, and so need not follow the rows
+  bool of_one_row = false;       // it comes from one row that was picked, so any function of it is that row's own
+  std::string spoiled_by;        // a non-linear op behind a term. The counts are kept, since the user may allow it.
+  std::weak_ptr<Scope> scope;    // the LossScope in which it was made, if it has no graph
+
+  // As in Count, for when this becomes a divisor.
+  Tensor unclamped;
+  double added = 0, shift = 0;
   bool is_joined = false;
-  std::weak_ptr<Scope> scope;  // the LossScope in which it was made, if it has no graph
+
+  // Of a non-linear op, whose result may yet be joined.
+  bool is_statistic = false;  // it has not been mixed back into the rows, so a collective may join it
+  bool is_offset = false;     // it is a shard's rows plus their mean, so its own mean is a term
+  double norm_of = 0;         // it is the 2-norm of this many elements, so its square is a sum
 };
 
 // Without a graph, a formula keeps its operands only inside one of these. So a running total keeps no history.
 struct LossScope : Scope {
-  bool counting = false;  // only the counts are wanted, so a costly loss need not be computed
-  bool joined = false;    // a collective has run inside
+  bool counting = false;     // only the counts are wanted, so a costly loss need not be computed
+  bool joined = false;       // a collective has run inside
+  bool accumulates = false;  // over several micro-batches
+  Reads before = task_context().reads;
 };
 
 // Null if it has none, or has been changed in place since. One with no graph that is left from an earlier loss() is a
@@ -76,47 +105,83 @@ bool depends_on_shard(const Tensor& tensor);
 // The rows of the shard that it comes from; failing that, its own.
 std::int64_t rows_behind(const Tensor& tensor);
 
+// TensorImpl::reduced_rows, or that of what has been written into it.
+std::int64_t reduced_rows_of(const Tensor& tensor);
+
 // Another handle on the tensor, marked as a shard whose rows lie along `dim`.
-Tensor as_shard(const Tensor& tensor, int dim);
+Tensor as_shard(const Tensor& tensor, int dim, bool is_cut = false);
+// Whether its graph shows that no data has gone into it.
+bool is_of_weights_alone(const Tensor& tensor);
 // Makes the tensor say of the batch what `mark` does, and no more.
 void set_batch(const Tensor& tensor, BatchMark mark);
 // `grad` is the gradient of `loss` by a shard's rows. A pass that goes on from it needs the loss's count.
 void mark_gradient(const Tensor& grad, const Formula& loss);
 
-// The same for the leaves that hold rows, after a pass from `loss` that no strategy has weighted.
+// Whether the leaf has a row for each of the shard's, as a perturbation of the input has.
+bool has_rows_of(const Leaf& leaf, const Tensor& loss);
+// mark_gradient() for the leaves that hold rows, after a pass from `loss` that no strategy has weighted.
 void mark_gradients(std::span<Node* const> order, const Tensor& loss);
-// `total` now holds the sum over all shards of what `own` was.
-void mark_joined(const Tensor& total, const Formula* own);
+// hook(grad), where `grad` is one shard's part of a parameter's gradient. Warns unless that is linear.
+Tensor call_on_part(const Hook& hook, const Tensor& grad);
+// `total` now holds the sum, or the mean, over all shards of what `own` was.
+void mark_joined(const Tensor& total, const Formula* own, bool is_mean = false);
 
 // The rest is for ops, after record(). That has taken the op for a non-linear one that leaves the batch in place.
 
 // Whether a reduction of `x` over these dimensions is one over the batch.
 bool reduces_batch(const Tensor& x, std::bitset<Shape::max_size> dims, bool all_dimensions);
+// `out` also comes from inputs that have no gradient, such as a mask. `inputs` are all of them.
+inline void follow_all(const char* op, const Tensor& out, std::initializer_list<Tensor> inputs) {
+  follow_batch(op, NodeKind::op, {&out, 1}, inputs);
+}
+// `out` is the mean of `x` over the batch, which divided by `count`.
+void mark_mean(const Tensor& out, const Tensor& x, double count);
 // `out` is a reduction of `x` over the batch.
 void mark_term(const Tensor& out, const Tensor& x, Count count);
 void mark_nonlinear(const Tensor& out, const char* op);
+// The same for a reduction of the rows, which a program may still join with those of the other shards.
+void mark_statistic(const Tensor& out, const char* op);
 // The same for an `out` that is not marked as a shard, and comes from all the rows behind `x`.
 void mark_across_rows(const Tensor& out, const Tensor& x, const char* op);
-// The same if `out` comes from all of x's elements along `dim`, and that is the batch.
+// `out` comes from all of x's rows, which may or may not be a shard's.
+void mark_reduced(const Tensor& out, const Tensor& x);
+// mark_nonlinear(), if `out` comes from all of x's elements along `dim` and that is the batch.
 inline void mark_if_across_rows(const Tensor& out, const Tensor& x, int dim, const char* op) {
   if (dim == impl(x).batch.dim()) mark_nonlinear(out, op);
 }
-// `out` comes from all of x's rows, which may or may not be a shard's.
-void mark_reduced(const Tensor& out, const Tensor& x);
+// The same for an op that a program would not use to prepare its data, as it would a sort.
+inline void mark_mixing(const Tensor& out, const Tensor& x, int dim, const char* op) {
+  mark_if_across_rows(out, x, dim, op);
+  if (dim == 0) mark_reduced(out, x);
+}
+// `out` is the 2-norm of x over the batch; and the square of x.
+void mark_norm(const Tensor& out, const Tensor& x);
+void mark_square(const Tensor& out, const Tensor& x);
 // `out` is the product of two matrices, which may sum over the rows, or pair them.
 void mark_product(const Tensor& out, const Tensor& a, const Tensor& b);
 void mark_detached(const Tensor& out, const Tensor& x);
+// `out` is a + b or a - b, which may be a step of a loop over the rows.
+void mark_sum_of_rows(const Tensor& out, const Tensor& a, const Tensor& b);
 // `out` is a tensor plus this number.
 void mark_added(const Tensor& out, double number);
 // `out` is a / b. `number` is b's value, if the user gave that as a number.
 void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::optional<double> number);
 // `out` is x, kept within bounds.
 void mark_bounded(const Tensor& out, const Tensor& x);
-// mark_changed(target), for an op in place that has read `source`.
-void mark_written(const char* op, const Tensor& target, const Tensor& source, bool adds = false);
-// The batch of `out`, if it has one, now lies in this dimension; -1 if that is not known.
+// mark_changed(target), for an op in place that has read `source`, if that is defined.
+enum class Write : char { replaces, adds, other };
+void mark_written(const char* op, const Tensor& target, const Tensor& source, Write write);
+// The batch of `out`, if it has one, now lies in this dimension; negative if that is not known.
 void move_batch(const Tensor& out, int dim);
-// The same, where `out` is x in another shape.
+// `out` is x's elements along `dim`, from `first` on.
+void pick_rows(const Tensor& out, const Tensor& x, int dim, std::int64_t first);
+// Whether an element-wise op on the two combines different rows of a shard.
+bool pairs_rows(const Tensor& a, const Tensor& b, const Tensor& out);
+// `spread` is x, broadcast against `other`. That pairs the rows if the other's lie along another dimension.
+void mark_broadcast(const Tensor& spread, const Tensor& x, const Tensor& other);
+// Whether it comes from just one of a shard's rows, which was picked by its place.
+bool is_one_row(const Tensor& tensor);
+// move_batch(), where `out` is x in another shape.
 void reshape_batch(const Tensor& out, const Tensor& x);
 // Inside a wrapper's forward, rows may be the parts of a sample, such as the nodes of a graph.
 inline bool in_wrapped_forward() { return task_context().scope && task_context().scope->observer; }

@@ -5,6 +5,7 @@
 
 #include "engine/autograd.h"
 #include "engine/autograd/checkpoint.h"
+#include "engine/autograd/observer.h"
 #include "engine/copy.h"
 #include "engine/pager.h"
 #include "engine/require.h"
@@ -26,7 +27,7 @@ void pass_on_role(const Tensor& output, std::span<const Tensor> inputs, bool of_
 
 Node::~Node() {
   // Letting each node destroy its inputs would recurse as deep as the graph, so the outermost one keeps a list.
-  thread_local std::vector<Edge>* doomed = nullptr;
+  thread_local RecycledVector<Edge>* doomed = nullptr;
   if (doomed) {
     std::move(inputs.begin(), inputs.end(), std::back_inserter(*doomed));
     return;
@@ -83,10 +84,11 @@ Saved::Saved(const Tensor& tensor, bool needed) {
   const TaskContext& context = task_context();
   if (!needed || !context.recording || !tensor.defined()) return;
   if (context.checkpoint) recompute_ = context.checkpoint->save(tensor);
-  if (!recompute_) recompute_ = fetch_later(tensor);
+  const Storage& storage = *impl(tensor).storage;
+  if (!recompute_ && (storage.pager || storage.remake)) recompute_ = fetch_later(tensor);
   if (recompute_) return;
   tensor_ = constant_of(tensor);
-  version_ = impl(tensor).storage->version;
+  version_ = storage.version;
 }
 
 Tensor Saved::operator*() const {
@@ -107,7 +109,8 @@ void note_op(std::string_view name, NodeKind kind, std::span<const Tensor> outpu
   for (const Tensor& input : inputs) {
     if (!input.defined()) continue;
     const TensorImpl& self = impl(input);
-    knows_batch = knows_batch || self.formula || self.reduced_rows != 0 || self.batch.place != BatchMark::unknown;
+    knows_batch = knows_batch || self.formula || self.reduced_rows != 0 || self.batch.place != BatchMark::unknown ||
+                  self.storage->shard_rows != 0 || self.storage->reduced_rows != 0;
     of_data = of_data && role_of(input) == Role::data;
   }
   for (const Tensor& output : outputs) {
@@ -170,6 +173,8 @@ Tensor Tensor::grad() const {
   if (!leaf) return {};
   if (const auto& pager = impl_->storage->pager) pager->refuse_gradient("grad");
   const std::lock_guard lock(leaf->mutex);
+  if (leaf->observer && leaf->grad.defined() && leaf->observer->rank_and_size().second > 1)
+    impl(leaf->grad).storage->is_piece = true;
   return leaf->grad;
 }
 
@@ -178,7 +183,7 @@ void Tensor::set_grad(const Tensor& grad) const {
     if (grad.defined()) pager->refuse_gradient("set_grad");
     return pager->kept().set_grad({});
   }
-  if (!grad.defined() && !this->grad().defined()) return;
+  if (!grad.defined() && (!impl_->edge.node || impl_->edge.node->as_leaf() == nullptr)) return;
   Tensor kept = grad;
   if (grad.defined()) {
     require(grad.shape() == shape() && grad.dtype() == dtype() && grad.device() == device(),

@@ -67,8 +67,8 @@ class Node : public std::enable_shared_from_this<Node> {
 
   NodeKind kind = NodeKind::op;
   std::string name;  // for messages and traces only
-  std::vector<Edge> inputs;
-  std::vector<Slot> outputs;
+  RecycledVector<Edge> inputs;
+  RecycledVector<Slot> outputs;
   std::vector<std::shared_ptr<Hook>> hooks;
   std::shared_ptr<Observer> observer;  // see observer.h
   std::uint64_t sequence = 0;          // above that of its inputs, and of the nodes that its task recorded earlier
@@ -180,7 +180,7 @@ void record_many(std::string_view name, std::span<const Tensor> outputs, std::sp
                  Gradient gradient, NodeKind kind = NodeKind::op) {
   note_op(name, kind, outputs, inputs);
   if (should_record(inputs))
-    connect(std::make_shared<LambdaNode<Gradient>>(std::move(gradient)), name, kind, inputs, outputs);
+    connect(make_recycled<LambdaNode<Gradient>>(std::move(gradient)), name, kind, inputs, outputs);
 }
 
 // Records an op with one output, and returns that. `gradient` takes (grad) or (grad, node).

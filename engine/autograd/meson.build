@@ -1,3 +1,5 @@
+sources += files('backward.cpp', 'checkpoint.cpp', 'grad.cpp', 'gradcheck.cpp', 'gradient_use.cpp', 'graph.cpp')
+# What a tensor knows of the batch.
 sources += files(
-  'backward.cpp', 'batch.cpp', 'checkpoint.cpp', 'formula.cpp', 'grad.cpp', 'gradcheck.cpp', 'gradient_use.cpp', 'graph.cpp',
+  'batch.cpp', 'follow.cpp', 'formula.cpp', 'linear.cpp', 'marked_gradients.cpp', 'quotient.cpp', 'unseen.cpp',
 )

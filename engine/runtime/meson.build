@@ -1,1 +1,1 @@
-sources += files('lifetime.cpp', 'recorder.cpp', 'task_context.cpp', 'warn.cpp', 'workers.cpp')
+sources += files('lifetime.cpp', 'recorder.cpp', 'recycled.cpp', 'task_context.cpp', 'warn.cpp', 'workers.cpp')

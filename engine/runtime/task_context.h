@@ -5,6 +5,7 @@
 // and the share of the threads belong to one task; its checkpoints and its nodes in a backward pass use them again.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <utility>
@@ -28,6 +29,26 @@ class Scope {
   int task_depth = 0;  // of the task that entered it
 };
 
+// The statistics of rows that a task has read with item() since its last loss. See autograd/unseen.h.
+struct Reads {
+  struct Sum {
+    double value = 0;
+    std::int64_t rows = 0;
+  };
+  std::int64_t rows = 0;      // behind the latest; 0 if there is none
+  std::uint64_t numbers = 0;  // a hash of those that the task has applied to rows since the first
+  std::array<Sum, 4> sums{};  // the latest that are sums, and so may be counts
+  std::size_t sum_count = 0;
+  bool counted_none = false;  // the latest was a sum below 1
+  bool after_loss = false;    // no forward pass has begun since that loss
+};
+
+// The first noise that a task has drawn for the rows of a tensor since a rank's last backward pass.
+struct Noise {
+  std::int64_t rows = 0;
+  std::uint64_t generator = 0;  // a hash of its state
+};
+
 struct TaskContext {
   // Inherited.
   bool recording = true;
@@ -46,6 +67,9 @@ struct TaskContext {
   int task_depth = 0;                // how many tasks enclose this one
   Checkpoint* checkpoint = nullptr;  // takes over what ops save
   Pass* pass = nullptr;              // the backward pass whose nodes this thread is running
+  bool has_peers = false;            // it has called a wrapper as one of several ranks
+  Reads reads{};
+  Noise noise{};
 
   TaskContext for_task(Device own_device, Generator stream, int share_of_threads) const {
     return {recording,  autocast, in_backward, replaying,        scope,         clock, rank,

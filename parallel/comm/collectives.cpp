@@ -71,6 +71,7 @@ void write_back(const Tensor& tensor, const Tensor& stage) {
 void mark_whole(const Tensor& tensor) {
   impl(tensor).storage->is_partial = false;
   impl(tensor).reduced_rows = 0;
+  forget_writes(*impl(tensor).storage);
 }
 
 class AllReduce {
@@ -97,11 +98,12 @@ class AllReduce {
   }
 
   void finish() {
+    const bool adds = op_ == ReduceOp::sum || op_ == ReduceOp::mean;
+    const Formula* own = adds && group_->size() > 1 ? formula_of(given_) : nullptr;
     if (op_ == ReduceOp::mean) stage_ /= group_->size();
-    const Formula* own = op_ == ReduceOp::sum && group_->size() > 1 ? formula_of(given_) : nullptr;
     write_back(tensor_, stage_);
     mark_whole(given_);
-    mark_joined(given_, own);
+    mark_joined(given_, own, op_ == ReduceOp::mean);
   }
 
  private:

@@ -91,7 +91,9 @@ struct Consistency::Fingerprint {
   Digest sample;
   BatchPlace batch;
   std::uint64_t inputs;  // a hash
-  std::uint64_t sample_is_late = 0;
+  std::uint64_t sample_is_late = 0, training = 0;
+  std::uint64_t part = 0;   // tells apart the rows that the ranks' loaders gave; 0 if that is not known
+  std::uint64_t noise = 0;  // a hash of the generator, as it drew for this rank's rows
 };
 
 void Consistency::stepping(std::size_t parameter, double lr) {
@@ -124,6 +126,19 @@ void Consistency::note_writes(Fingerprint& own) {
   }
 }
 
+void Consistency::note_data(Fingerprint& own, const Calls& calls) const {
+  const LatestBatch latest = std::exchange(latest_batch(), {});
+  own.batch = latest.place;
+  if (latest.rows == calls.rows && calls.rows != 0) {  // if not, the program may have dealt them itself
+    own.part = latest.place.is_set != 0 ? latest.part + 1 : 0;
+    // Before any augmentation. Each rank may have a file of its own.
+    const std::shared_ptr<const TensorImpl> input = latest.input.lock();
+    if (own.part == 0 && input) own.part = hash_input({{Access::make<const Layout&>(*input)}});
+  }
+  if (const Noise noise = std::exchange(task_context().noise, {}); noise.rows == calls.rows)
+    own.noise = noise.generator;
+}
+
 // The tensors take turns, and parameters and buffers alternate.
 void Consistency::take_sample() {
   std::size_t buffers = 0;
@@ -143,10 +158,10 @@ void Consistency::take_sample() {
   sample_ = start_sample(chosen, samples_++);
 }
 
-std::string Consistency::fingerprint(std::span<const std::uint64_t> input_hashes) {
-  Fingerprint own{highest_lr_, lowest_lr_, std::exchange(steps_, 0),          0, 0,
-                  0,           {},         std::exchange(latest_batch(), {}), {}};
-  for (const std::uint64_t hash : input_hashes) own.inputs = own.inputs * 31 + hash;
+std::string Consistency::fingerprint(const Calls& calls) {
+  Fingerprint own{highest_lr_, lowest_lr_, std::exchange(steps_, 0), 0, 0, 0, {}, {}, calls.input_hash};
+  own.training = calls.training ? 1 : 0;
+  note_data(own, calls);
   note_writes(own);
   if (sample_) {
     const std::optional<std::vector<double>> values = sample_();
@@ -200,12 +215,37 @@ void Consistency::compare(std::span<const std::string_view> fingerprints) {
          "every rank.",
          name(first), first.steps, name(*other), other->steps);
   }
+  if (const auto other = std::ranges::find(all, 1 - first.training, &Fingerprint::training); other != all.end()) {
+    warn(
+        Warning::ranks_differ,
+        "backward: the module is in train() on rank {} but in eval() on rank {}. Call train() again after a validation "
+        "on one rank.",
+        name(first.training != 0 ? first : *other), name(first.training != 0 ? *other : first));
+  }
+  compare_data(all);
+}
+
+void Consistency::compare_data(std::span<const Fingerprint> all) const {
+  const Fingerprint& first = all[0];
   // One of several calls may rightly have a shared input, such as the prompts of the classes.
   if (first.inputs != 0 && std::ranges::count(all, first.inputs, &Fingerprint::inputs) == std::ssize(all)) {
     warn(Warning::same_data,
          "backward: all {} ranks gave DistributedDataParallel the same input, and so do the work of one. Give the "
          "DataLoader .rank and .world_size, and draw noise after manual_seed(seed + group.rank()).",
          all.size());
+  }
+  if (first.noise != 0 && std::ranges::count(all, first.noise, &Fingerprint::noise) == std::ssize(all)) {
+    warn(Warning::same_data,
+         "backward: all {} ranks drew the same noise for their rows, where one device would draw it for each row anew. "
+         "Call manual_seed(seed + group.rank()) first.",
+         all.size());
+  }
+  const auto other = std::ranges::find(all.subspan(1), first.part, &Fingerprint::part);
+  if (first.part != 0 && other != all.end()) {
+    warn(Warning::same_data,
+         "backward: the loaders of rank {} and rank {} give the same rows, so some are trained on twice. Give each "
+         "loader .rank = group.rank() and .world_size = group.size().",
+         registry_.group().root_rank(0), registry_.group().root_rank(static_cast<int>(other - all.begin())));
   }
 }
 

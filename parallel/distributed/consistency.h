@@ -27,8 +27,14 @@ class Consistency {
   // Tells a call's input from another rank's. It is 0 after the first steps, and for an input that is no data.
   std::uint64_t hash_input(std::span<const Tensor> inputs) const;
 
+  // Those of the wrappers, in one pass.
+  struct Calls {
+    std::uint64_t input_hash = 0;
+    std::int64_t rows = 0;  // of the first
+    bool training = false;  // whether any module was
+  };
   // Once for each pass, and then compare() with those of all ranks. That is a collective.
-  std::string fingerprint(std::span<const std::uint64_t> input_hashes);
+  std::string fingerprint(const Calls& calls);
   void compare(std::span<const std::string_view> fingerprints);
   // A collective. An Error names the first parameter that differs, and a warning the first buffer: in any bit if
   // `exactly`, and else by more than the rounding of unlike processors can explain.
@@ -37,7 +43,9 @@ class Consistency {
  private:
   struct Fingerprint;
   void note_writes(Fingerprint& own);
+  void note_data(Fingerprint& own, const Calls& calls) const;
   void take_sample();
+  void compare_data(std::span<const Fingerprint> all) const;
   void compare_earlier_gradients();
 
   Registry& registry_;

@@ -59,7 +59,8 @@ std::optional<std::int64_t> shard_rows(const std::vector<TensorArgument>& argume
 void mark_rows(const std::vector<TensorArgument>& results, std::int64_t rows, int dim) {
   for (const TensorArgument& each : results) {
     Tensor& result = *each.tensor;
-    if (!result.defined() || dim != 0 || result.dim() == 0 || result.size(0) != rows || formula_of(result) != nullptr)
+    if (!result.defined() || dim != 0 || result.dim() == 0 || result.size(0) != rows || formula_of(result) != nullptr ||
+        is_of_weights_alone(result))
       continue;
     const BatchMark& batch = impl(result).batch;
     if (batch.dim() < 0 && batch.place != BatchMark::whole) result = as_shard(result, 0);
@@ -93,8 +94,11 @@ struct LossJoin::State {
       if (share && share->number == 1 && share->tensor.defined()) factors.push_back(share->tensor.unsqueeze(0));
     }
     const bool at_once = factors.size() == shards.size();
-    for (std::size_t i = 0; i < shards.size(); ++i)
-      parts.push_back((at_once ? shards[i].loss : terms[i].weighted(shares[i])).unsqueeze(0));
+    for (std::size_t i = 0; i < shards.size(); ++i) {
+      const std::optional<Share> share = at_once ? Share() : terms[i].single(shares[i]);
+      const Tensor part = share ? times(unmarked(shards[i].loss), *share) : unmarked(terms[i].weighted(shares[i]));
+      parts.push_back(part.unsqueeze(0));
+    }
     Tensor whole = sum(times(gather_rows(parts, device), {1, at_once ? cat(factors) : Tensor()}));
     set_batch(whole, {});
     return whole;
@@ -108,6 +112,7 @@ struct LossJoin::State {
       for (Tally::Term& term : plan.terms) term.count = rows[micro_batch];
     }
     factors.resize(plan.terms.size());
+    firsts.resize(plan.terms.size());
     bool holds = true;
     for (std::size_t k = 0; k < plan.terms.size() && holds; ++k) {
       double count = 0;
@@ -117,9 +122,12 @@ struct LossJoin::State {
       }
       const Tally::Term& term = plan.terms[k];
       if (holds) warn_if_shared(shards[0].terms[k], k);
+      if (holds) compare_with_first(shards[0].terms[k], k);
       if (!holds || term.on_gpu) continue;
       if (term.rule == Tally::Rule::divided && term.of_shard) holds = (term.count == 0) == (count == 0);
-      if ((term.rule != Tally::Rule::by_count && term.rule != Tally::Rule::if_unequal) || !term.of_shard) continue;
+      const bool counts = term.rule == Tally::Rule::by_count || term.rule == Tally::Rule::if_unequal ||
+                          (term.rule == Tally::Rule::divided && shards[0].terms[k].is_own);
+      if (!counts || !term.of_shard) continue;
       const double expected = term.count - term.excess;
       if (factors[k] == 0 && expected != 0) factors[k] = count / expected;
       holds = holds && std::abs(count - factors[k] * expected) <= 1e-5 * std::abs(count);
@@ -127,18 +135,42 @@ struct LossJoin::State {
     if (!holds) warn_of_unknown_counts();
   }
 
+  // The plan has not seen the numbers that come from the output.
+  void compare_with_first(const Tally::Term& term, std::size_t k) {
+    if (term.rows == 0) return;
+    Tally::Facts& first = firsts[k] ? *firsts[k] : firsts[k].emplace(term);
+    compare_hashes(operation, first.hashes, term);
+    const bool same_scale = term.scale == first.scale;
+    if (term.of_weights ? !same_scale || term.count != first.count : term.rule == Tally::Rule::by_count && !same_scale)
+      warn_of_factor(operation);
+  }
+
   // The plan could not tell whether a tensor that divides comes from the targets.
   void warn_if_shared(const Tally::Term& term, std::size_t k) const {
     const auto has_it = [&](const Tally& plan) {
       return k < plan.terms.size() && (plan.terms[k].on_gpu || plan.terms[k].count == term.count);
     };
-    if (term.rule != Tally::Rule::divided || !term.count_is_tensor || term.divisor != 0 ||
+    if (term.rule != Tally::Rule::divided || !term.count_is_tensor || term.divisor != 0 || term.rows == 0 ||
         !std::ranges::all_of(planned, has_it))
       return;
     warn(Warning::unknown_count,
          "{}: the loss divides a sum by {} in every micro-batch, so the result is not one device's. Divide by the "
          "micro-batch's own count, or take mean(): they are weighted already.",
          operation, term.count);
+  }
+
+  // The other ranks cannot tell a rank's rows from a constant.
+  void warn_if_by_own_rows() const {
+    const double all = std::accumulate(rows.begin(), rows.end(), 0.0);
+    for (std::size_t k = 0; k < planned[0].terms.size() && rows[0] != all; ++k) {
+      const auto by_all = [&](const Tally& plan) { return k < plan.terms.size() && plan.terms[k].count == all; };
+      const Tally::Term& term = planned[0].terms[k];
+      if (term.rule != Tally::Rule::divided || term.is_own || !std::ranges::all_of(planned, by_all)) continue;
+      warn(Warning::unknown_count,
+           "{}: the loss divides a sum by {} in every micro-batch, which is the rows of them all, so the result is not "
+           "one device's. Divide by the micro-batch's own size(0), or take mean().",
+           operation, all);
+    }
   }
 
   void warn_of_unknown_counts() const {
@@ -152,13 +184,14 @@ struct LossJoin::State {
   const char* operation;
   Reduction reduction;
   std::shared_ptr<Group> group;
-  std::shared_ptr<LossScope> scope = std::make_shared<LossScope>();
+  std::shared_ptr<LossScope> scope = make_recycled<LossScope>();
   Scoped<std::shared_ptr<Scope>> inside = enter(scope);
 
   std::vector<Tally> planned;  // by micro-batch; none if there is only one
   std::vector<Shares> planned_shares;
-  std::vector<double> rows, factors;  // by micro-batch; by term
-  bool retains_graph = false;         // the input has one, which every micro-batch runs through
+  std::vector<double> rows, factors;                // by micro-batch; by term
+  std::vector<std::optional<Tally::Facts>> firsts;  // by term: as the first micro-batch with rows had it
+  bool retains_graph = false;                       // the input has one, which every micro-batch runs through
   bool counts_unknown = false;
   Tensor items;  // over the micro-batches so far, if their count is a tensor
   bool several_counts = false;
@@ -179,6 +212,7 @@ void LossJoin::plan(int micro_batches, const std::function<ShardLoss(int)>& ask)
   State& state = *state_;
   require(task_context().recording, "{}: called under NoGrad. To evaluate, use loss() or forward().", state.operation);
   if (micro_batches == 1) return;
+  state.scope->accumulates = true;
   const auto asking = std::make_shared<LossScope>();
   asking->counting = true;
   const auto inside = enter(asking);
@@ -210,6 +244,7 @@ void LossJoin::plan(int micro_batches, const std::function<ShardLoss(int)>& ask)
     state.planned.assign(micro_batches, {});
   } else {
     state.planned_shares = state.shares_among_ranks(state.planned);
+    if (state.group) state.warn_if_by_own_rows();
   }
   if (state.counts_unknown) state.warn_of_unknown_counts();
 }
@@ -282,7 +317,7 @@ void LossJoin::make_placeholders(const std::vector<TensorArgument>& outputs, con
       shape.set(along, output.size(along) / own_rows * rows);
     const BatchMark mark = impl(output).batch;
     output = filled({}, 0, output.dtype(), output.device()).expand(shape);
-    if (mark.is_shard()) set_batch(output, {mark.place, rows, mark.inner_dim});
+    if (mark.is_shard()) set_batch(output, {mark.place, rows, mark.inner_dim, mark.is_cut});
   }
   for (const TensorArgument& each : targets) {
     if (!each.tensor->defined()) continue;
@@ -295,6 +330,7 @@ std::int64_t LossJoin::cut(const std::vector<TensorArgument>& tensors, int index
   require(count > 0, "{}: micro_batches is {}, but must be at least 1.", state_->operation, count);
   const BatchLayout layout = layout_of(state_->operation, tensors, dim, 2);
   if (!state_->group) count = static_cast<int>(std::clamp<std::int64_t>(layout.rows, 1, count));
+  state_->scope->accumulates = count > 1;
   const std::int64_t first = items_before(index, layout.rows, count),
                      rows = items_before(index + 1, layout.rows, count) - first;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
@@ -302,7 +338,7 @@ std::int64_t LossJoin::cut(const std::vector<TensorArgument>& tensors, int index
     if (tensor.defined() && tensor.requires_grad() && impl(tensor).edge.node->as_leaf() == nullptr)
       state_->retains_graph = true;
     if (layout.dims[i]) *tensors[i].tensor = tensors[i].tensor->narrow(*layout.dims[i], first, rows);
-    if (layout.dims[i] && !state_->group) *tensors[i].tensor = as_shard(*tensors[i].tensor, *layout.dims[i]);
+    if (layout.dims[i] && !state_->group) *tensors[i].tensor = as_shard(*tensors[i].tensor, *layout.dims[i], count > 1);
   }
   return rows;
 }

@@ -7,6 +7,8 @@
 
 #include "engine/copy.h"
 #include "engine/runtime/warn.h"
+#include "ops/math.h"
+#include "ops/reduce.h"
 #include "parallel/comm/wire.h"
 #include "parallel/distributed/buckets.h"
 #include "parallel/distributed/registry.h"
@@ -29,11 +31,14 @@ std::shared_ptr<T> require_wrapper(const std::weak_ptr<T>& part) {
 struct Survey {
   Survey(Registry& registry, std::span<Node* const> order, const Tensor& loss)
       : in_graph(registry.parameters().size()) {
-    std::unordered_set<const Observer*> calls;
+    std::unordered_set<const Observer*> seen;
     for (Node* node : order) {
       if (node->kind == NodeKind::collective) ++collectives;
       if (node->kind == NodeKind::own_statistics && !node->observer) bare_batch_norm = true;
-      if (Leaf* leaf = node->as_leaf(); leaf != nullptr && !leaf->observer) note_if_rows(*leaf, loss);
+      if (Leaf* leaf = node->as_leaf(); leaf != nullptr && !leaf->observer) {
+        if (has_rows_of(*leaf, loss)) leaf->holds_rows = true;  // so its gradient is complete
+        reaches_rows = reaches_rows || leaf->holds_rows;
+      }
       if (!node->observer || node->observer->holds_pieces()) continue;  // which has an Error of its own
       if (node->as_leaf() != nullptr) {
         const auto index = registry.index_of(*node);
@@ -41,26 +46,19 @@ struct Survey {
         in_graph[*index] = true;
         continue;
       }
-      if (calls.insert(node->observer.get()).second) add_call(registry, *node->observer);
+      if (seen.insert(node->observer.get()).second) add_call(registry, *node->observer);
       for (const Edge& edge : node->inputs) {
         const Leaf* leaf = edge.node ? edge.node->as_leaf() : nullptr;
         if (leaf != nullptr && leaf->is_parameter && !leaf->observer) unlisted = leaf;
       }
     }
-    if (!calls.empty()) return;
+    if (!seen.empty()) return;
     const WrappedParameter& used = registry.parameters()[std::ranges::find(in_graph, true) - in_graph.begin()];
     require(depends_on_shard(loss),  // as on a detached result of the wrapper
             "backward: the loss uses {}, which is wrapped in DistributedDataParallel, but comes from no call of the "
             "wrapper. Call the wrapper and not the bare module, and add a penalty on the weights to that loss.",
             used.name);
     reduction = used.wrapping->options.reduction;
-  }
-
-  // A perturbation of the input has a row for each of this rank's, and its gradient is complete.
-  static void note_if_rows(Leaf& leaf, const Tensor& loss) {
-    const Shape& shape = leaf.outputs[0].shape;
-    if (!leaf.is_parameter && depends_on_shard(loss) && count_elements(shape) != 1 && shape[0] == rows_behind(loss))
-      leaf.holds_rows = true;
   }
 
   static void require_one_group(bool same) {
@@ -77,7 +75,9 @@ struct Survey {
             "backward: the loss comes from wrappers with both Reduction::mean and Reduction::sum. Give all the same.");
     reduction = options.reduction;
     sync_batch_norm = sync_batch_norm && options.sync_batch_norm;
-    input_hashes.push_back(call->input_hash);
+    calls.input_hash = calls.input_hash * 31 + call->input_hash;
+    calls.rows = call->rows;
+    calls.training = calls.training || call->training;
   }
 
   void warn_of_layers() const {
@@ -96,9 +96,10 @@ struct Survey {
 
   std::vector<bool> in_graph;  // by parameter
   int collectives = 0;
+
   std::optional<Reduction> reduction;
-  std::vector<std::uint64_t> input_hashes;
-  bool sync_batch_norm = true, bare_batch_norm = false;
+  Consistency::Calls calls;
+  bool sync_batch_norm = true, bare_batch_norm = false, reaches_rows = false;
   const Leaf* unlisted = nullptr;
 };
 
@@ -111,12 +112,32 @@ Terms terms_of(std::span<const Root> roots) {
   return Terms(by_gradient ? root.grad : root.tensor);
 }
 
-// sum(ddp(x)).backward() is a way to try a model out, and asks for no exact scale.
+// sum(ddp(x)).backward() is a way to try a model out, and asks for no exact scale, unless of x's gradient.
 bool is_sum_of_output(const Root& root) {
-  const std::vector<Edge>& inputs = root.edge.node->inputs;
+  const RecycledVector<Edge>& inputs = root.edge.node->inputs;
   return inputs.size() == 1 && inputs[0].node && inputs[0].node->observer &&
          inputs[0].node->outputs[inputs[0].slot].shape.size() > 1 && formula_of(root.tensor) != nullptr &&
          formula_of(root.tensor)->count;
+}
+
+// losses.backward(ones_like(losses)) is sum(losses).backward().
+bool sums_by_seed(const Root& root) {
+  return root.tensor.defined() && root.tensor.dim() > 0 && impl(root.tensor).batch.is_shard() &&
+         !root.edge.node->observer && !is_followed(root.grad) && !root.grad.device().is_meta() &&
+         all(root.grad == 1).item<bool>();
+}
+
+// Under Reduction::sum a pass weighs nothing, which cannot be right for both a mean and a sum.
+void warn_if_mixed(const Tensor& loss) {
+  if (!loss.defined() || task_context().scope) return;  // forward_backward() has weighted it
+  const Terms terms(loss, {}, Reduction::sum);
+  const auto has = [&](Tally::Rule rule) {
+    return std::ranges::any_of(terms.tally().terms, [&](auto& term) { return term.of_shard && term.rule == rule; });
+  };
+  if (!has(Tally::Rule::by_count) || !has(Tally::Rule::unweighted)) return;
+  warn(Warning::unknown_count,
+       "backward: the loss has a mean over this rank's rows beside a sum, and under Reduction::sum the ranks' means "
+       "add up too, so the result is not one device's. Use the wrapper's loss(), which weighs each term.");
 }
 
 void weigh(std::span<Root> roots, const Terms& terms, const Shares& shares) {
@@ -127,6 +148,12 @@ void weigh(std::span<Root> roots, const Terms& terms, const Shares& shares) {
   const Scoped recording(task_context().recording, true);
   roots[0].tensor = terms.weighted(shares);
   roots[0].edge = impl(roots[0].tensor).edge;
+}
+
+// A leaf's gradient is this rank's. If it has `rows` rows, they are a shard.
+void mark_part(const Tensor& grad, std::int64_t rows) {
+  impl(grad).storage->is_partial = true;
+  if (rows != 0 && grad.dim() > 0 && grad.size(0) == rows) impl(grad).batch = {BatchMark::first, rows};
 }
 
 // Before a pass adds its part, a whole gradient from earlier passes becomes partial: rank 0 has it, and no other.
@@ -146,15 +173,18 @@ class RankPass final : public PassObserver {
     if (std::ranges::any_of(registry_->wrappings(), &Wrapping::sharded)) sharded_.emplace(*registry_);
     std::optional<Terms> terms;
     if (survey_.reduction == Reduction::mean) terms.emplace(terms_of(roots));
+    if (survey_.reduction == Reduction::sum) warn_if_mixed(roots[0].tensor);
     Tally tally = terms ? terms->tally() : Tally();
     for (Tally::Term& term : tally.terms) {
-      if (term.rule == Tally::Rule::undivided && is_sum_of_output(roots[0])) term.rule = Tally::Rule::by_rows;
+      if (term.rule == Tally::Rule::undivided && is_sum_of_output(roots[0]) && !survey_.reaches_rows)
+        term.rule = Tally::Rule::by_rows;
+      if (term.rule == Tally::Rule::by_rows && sums_by_seed(roots[0])) term.rule = Tally::Rule::undivided;
     }
 
     const std::vector<std::string> notes =
         group.exchange("backward", description(),
-                       pack(contributions(), registry_->consistency().fingerprint(survey_.input_hashes),
-                            encode({&tally, 1}), sharded_ ? sharded_->first_uses(order) : ""));
+                       pack(contributions(), registry_->consistency().fingerprint(survey_.calls), encode({&tally, 1}),
+                            sharded_ ? sharded_->first_uses(order) : ""));
     std::vector<std::string_view> contributed, fingerprints, tallies, uses;
     for (const std::string& note : notes) {
       Unpacker fields(note);
@@ -175,7 +205,7 @@ class RankPass final : public PassObserver {
     if (node.kind != NodeKind::leaf && node.kind != NodeKind::collective) return;
     const std::lock_guard lock(mutex_);
     if (const Leaf* leaf = node.as_leaf()) {
-      if (leaf->grad.defined()) impl(leaf->grad).storage->is_partial = true;
+      if (leaf->grad.defined()) mark_part(leaf->grad, leaf->holds_rows ? survey_.calls.rows : 0);
       if (const auto index = registry_->index_of(node); index && places_[*index]) ready_.push_back(*places_[*index]);
     } else {
       --survey_.collectives;

@@ -82,6 +82,8 @@ struct RankObserver final : Observer {
   const void* address;
   // Of a call:
   std::weak_ptr<const Wrapping> wrapping;
+  std::int64_t rows = 0;
+  bool training = false;
   std::uint64_t input_hash = 0;  // in the first steps
 };
 

@@ -1,8 +1,6 @@
 // From all shards' counts to each one's shares.
 #include "parallel/distributed/shares.h"
 
-#include <cmath>
-
 #include "engine/autograd.h"
 #include "engine/copy.h"
 #include "engine/runtime/warn.h"
@@ -12,6 +10,7 @@
 #include "parallel/bucketed/all_gather.h"
 #include "parallel/comm/group.h"
 #include "parallel/comm/wire.h"
+#include "parallel/distributed/totals.h"
 
 namespace shoal::detail {
 namespace {
@@ -28,93 +27,10 @@ void decode_into(std::vector<Tally>& all, std::string_view note) {
   }
 }
 
-// The rows of the first term that is known to come from the shard.
-std::int64_t rows_of(const Tally& tally) {
-  const auto known = std::ranges::find_if(tally.terms, &Term::of_shard);
-  return known != tally.terms.end() ? known->rows : tally.terms.front().rows;
-}
-
 bool same_terms(const Tally& a, const Tally& b) {
   // Both are means. One shard may only know better than another where its batch is.
   const auto kind = [](const Term& term) { return term.rule == Rule::if_unequal ? Rule::by_count : term.rule; };
   return std::ranges::equal(a.terms, b.terms, {}, kind, kind);
-}
-
-// One term over all the shards that have it.
-struct Total {
-  Rule rule;
-  double count = 0, rows = 0;
-  bool on_gpu = false, guarded = false;
-  bool same_counts = true, same_rows = true, same_scales = true, all_divided = true;
-};
-
-constexpr const char* how_to_add_up =
-    "If its sums are meant to add up, give the wrapper {.reduction = Reduction::sum}.";
-
-// Warns of a term whose numbers cannot be those of a mean over each shard's own items.
-void warn_of_count(const char* operation, const std::vector<const Tally*>& all, std::size_t k, const Total& total) {
-  const Term& lead = all[0]->terms[k];
-  const std::size_t shards = all.size();
-  const auto rows = static_cast<double>(lead.rows);
-  if (lead.rule == Rule::undivided && (lead.of_shard ? total.same_counts && !(total.all_divided && total.same_rows)
-                                                     : total.same_counts && !total.same_rows)) {
-    warn(Warning::unknown_count,
-         "{}: the loss has a sum over the rows that nothing divides. It is weighted as a mean is, so the result is not "
-         "one device's. Divide it by the shard's own size(0). {}",
-         operation, how_to_add_up);
-  }
-
-  const bool is_whole_batch = lead.divisor == total.rows && total.rows != rows;
-  if (lead.rule == Rule::divided && lead.of_shard && total.same_counts && lead.count != 0 && !total.on_gpu &&
-      (lead.divisor == 0 || !total.same_rows || is_whole_batch)) {
-    warn(Warning::unknown_count,
-         "{}: the loss divides a sum by {} on every shard, of which one has {} of the {} rows. That is no count of a "
-         "shard's items, so the result is not one device's. Divide by the shard's own count, or take mean().",
-         operation, lead.count, lead.rows, total.rows);
-  }
-  const bool by_rows = std::ranges::all_of(all, [&](const Tally* shard) {
-    return shard->terms[k].count == static_cast<double>(rows_of(*shard)) || rows_of(*shard) == 0;
-  });
-  if (lead.rule == Rule::divided && !lead.of_shard && by_rows && lead.rows != rows_of(*all[0]) && lead.count > 2) {
-    warn(Warning::unknown_count,
-         "{}: the loss divides a sum of the weights alone by a shard's {} rows, so the result is not one device's. "
-         "Divide it by the size of the whole batch.",
-         operation, lead.count);
-  }
-  if (lead.is_joined && lead.of_shard && std::abs(lead.scale) != static_cast<double>(shards)) {
-    warn(Warning::unknown_count,
-         "{}: the loss divides this rank's sum by a count of all {} ranks' items. It is weighted as a mean is, so the "
-         "gradient is too small. Divide by this rank's own count.",
-         operation, shards);
-  }
-  if (lead.rule == Rule::by_count && !total.same_scales) {
-    warn(
-        Warning::unknown_count,
-        "{}: a mean in the loss has a factor that differs between the shards, as their number of rows does, so the "
-        "result is not one device's. Leave it out: shards are weighted already. To accumulate, use forward_backward().",
-        operation);
-  }
-}
-
-Total total_of(const char* operation, const std::vector<const Tally*>& shards, std::size_t k) {
-  const Term& lead = shards[0]->terms[k];
-  Total total{lead.rule, lead.added};
-  for (const Tally* shard : shards) {
-    const Term& term = shard->terms[k];
-    total.count += term.count - term.excess;
-    total.rows += static_cast<double>(term.rows);
-    total.on_gpu = total.on_gpu || term.on_gpu;
-    total.guarded = total.guarded || term.excess != 0;
-    if (term.rows == 0) continue;
-    total.same_counts = total.same_counts && term.count == lead.count;
-    total.same_rows = total.same_rows && term.rows == lead.rows;
-    total.same_scales = total.same_scales && term.scale == lead.scale;
-    total.all_divided = total.all_divided && term.divisor != 0;
-  }
-  warn_of_count(operation, shards, k, total);
-  if (lead.rule == Rule::if_unequal || lead.rule == Rule::divided || lead.rule == Rule::undivided)
-    total.rule = total.same_counts || !std::isfinite(total.count) ? Rule::by_rows : Rule::by_count;
-  return total;
 }
 
 Share share_of(const Term& term, const Total& total, std::size_t shards) {
@@ -176,16 +92,6 @@ std::vector<Shares> by_rows_alone(std::span<const Tally> own, std::span<const Ta
 }
 
 }  // namespace
-
-void warn_if_nonlinear(const char* operation, const Tally& tally) {
-  if (tally.nonlinear.empty()) return;
-  warn(Warning::nonlinear_mean,
-       "{}: the loss comes, by {}, from several of one shard's rows at once, as from their mean, sum or extreme. That "
-       "is not the whole batch's, so the result is not one device's. Apply it to the result of loss(), or gather the "
-       "rows "
-       "first.",
-       operation, tally.nonlinear);
-}
 
 std::string encode(std::span<const Tally> own) {
   std::string note;

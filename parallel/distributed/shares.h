@@ -28,20 +28,32 @@ struct Tally {
     by_rows,
     unweighted,
   };
+  struct Hashes {  // see engine/autograd/unseen.h
+    std::uint64_t numbers = 0, tensors = 0, bare = 0, factors = 0;
+  };
   // What the ranks tell each other of a term, as it lies in memory. See Count.
   struct Facts {
     double count = 0;
     double excess = 0, added = 0;  // what a guard has added to the count, and how much of that the whole batch gets
-    double scale = 1, divisor = 0;
+    double scale = 1, divisor = 0, shift = 0;
     std::int64_t rows = 0;
+    Hashes hashes{};
     Rule rule = Rule::by_rows;
     bool of_shard = false, is_joined = false;
     bool on_gpu = false;  // then the count is `gpu_count`, which only its own shard has
+    bool is_own = false;
+    bool of_weights = false;  // for certain
+    bool may_be_one = false;  // its one row has no items, and it divided by 1
+    bool adds_up = false;     // under Reduction::sum
+    bool over_rows = false;   // a part of `scale` may be 1 / rows
+    bool times_rows = false;  // the whole loss was last multiplied by the number of rows
+    bool of_end_row = false;  // it is of the first or the last row, and no term is of another row alone
+    bool has_offset = false;
     std::array<char, 4> padding{};
   };
   struct Term : Facts {
     Tensor gpu_count{}, gpu_excess{};
-    bool count_is_tensor = false, count_is_of_shard = false;
+    bool count_is_tensor = false, count_is_of_shard = false, may_be_mean = false;
   };
   std::vector<Term> terms;
   std::string nonlinear;  // the op that keeps it from being joined
@@ -61,6 +73,9 @@ Shares operator*(const Shares& outer, const Shares& inner);
 // tensor * share, which is 0 for a share of 0 even if the tensor is NaN, as the mean of no items is.
 Tensor times(const Tensor& tensor, const Share& share);
 
+// Another handle on a loss whose terms have been weighted, which says nothing more of the batch.
+Tensor unmarked(const Tensor& loss);
+
 // A loss, taken apart.
 class Terms {
  public:
@@ -79,13 +94,26 @@ class Terms {
     Tensor tensor;
     std::ptrdiff_t term = no_term;
   };
-  void add(const Tensor& tensor, bool is_root);
+  // What the ops between a term and the loss multiply it by.
+  struct Outer {
+    double scale = 1;
+    bool over_rows = false, may_be_mean = false;
+  };
+  void take_apart(const Tensor& loss);
+  void add(const Tensor& tensor, bool is_root, Outer outer);
+  void hash_bare_terms(std::int64_t rows);
+  void note_cause(const Tensor& tensor);
+  void find_end_row();
 
   std::vector<Piece> pieces_;  // each after its operands; the loss is last
   Tally tally_;
 };
 
 void warn_if_nonlinear(const char* operation, const Tally& tally);
+
+void warn_of_factor(const char* operation);
+// Warns if the term has other hashes than it had on the shards before, which `seen` collects.
+void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Term& term);
 
 std::string encode(std::span<const Tally> own);
 // The shares of this rank's shards. With a group, `notes` are all ranks' encode(), and it is a collective if a count is

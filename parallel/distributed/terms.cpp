@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "engine/autograd.h"
+#include "engine/autograd/unseen.h"
 #include "engine/copy.h"
 #include "ops/math.h"
 #include "parallel/distributed/shares.h"
@@ -36,6 +37,10 @@ void set_count(Tally::Term& term, const Count& count) {
   term.scale = count.scale;
   term.divisor = count.divisor;
   term.is_joined = count.is_joined;
+  term.is_own = count.is_own;
+  term.shift = count.shift;
+  term.has_offset = count.offset > 1e-4;
+  term.hashes = {count.numbers, count.unseen};
   term.count_is_tensor = count.tensor.defined();
   term.count_is_of_shard = count.of_shard;
   term.excess = term.added = count.added * count.number;
@@ -44,8 +49,11 @@ void set_count(Tally::Term& term, const Count& count) {
   if (tensor.device().is_cpu() || (term.rule == Rule::divided && !tensor.device().is_meta())) {
     term.count *= tensor.item();
     if (unclamped.defined()) term.excess = term.count - count.number * unclamped.item();
-    if (term.rule == Rule::divided && std::fmod(tensor.item(), static_cast<double>(term.rows)) == 0)
-      term.divisor = tensor.item();
+    // Where a strategy has cut the batch, any other multiple of the rows is the whole batch's count.
+    const auto rows = static_cast<double>(term.rows);
+    const bool fits =
+        count.is_cut ? tensor.item() == rows || tensor.item() == count.elements : std::fmod(tensor.item(), rows) == 0;
+    if (term.rule == Rule::divided && fits) term.divisor = tensor.item();
     return;
   }
   const NoGrad no_grad;
@@ -62,9 +70,16 @@ void set_count(Tally::Term& term, const Count& count) {
 // In max(count, 1), a 1 may stand for no items. Then nothing has been summed.
 bool has_no_items(const Tally::Term& term, const Count& count, const Tensor& value) {
   if (term.count != 1 || term.on_gpu || (term.rule != Rule::divided && term.rule != Rule::if_unequal)) return false;
-  if (term.rows == 0 || count.elements <= 1) return term.rows == 0 || count.elements == 0;
-  if (const LossScope* scope = innermost<LossScope>(); scope != nullptr && scope->counting) return false;  // no values
-  return term.rows != 1 && value.numel() == 1 && value.device().is_cpu() && value.item() == 0;
+  if (term.rows == 0 || count.elements == 0) return true;
+  if ((term.rows == 1 || count.elements == 1) && !count.stands_for_none) return false;
+  if (const LossScope* scope = innermost<LossScope>(); scope != nullptr && scope->counting)
+    return count.stands_for_none;  // it has no values
+  return value.numel() == 1 && value.device().is_cpu() && value.item() == 0;
+}
+
+bool is_over_rows(const Formula& formula) {
+  const double times = 1 / (std::abs(formula.factor.value_or(INFINITY)) * static_cast<double>(formula.rows));
+  return times > 0.5 && std::abs(times - std::round(times)) < 1e-6 * times;
 }
 
 const Formula* with_operands(const Tensor& tensor) {
@@ -89,6 +104,12 @@ Tensor times(const Tensor& tensor, const Share& share) {
   return masked_fill(scaled, factor == 0, 0) * factor;
 }
 
+Tensor unmarked(const Tensor& loss) {
+  Tensor plain = Access::make<const TensorImpl&>(impl(loss));
+  set_batch(plain, {});
+  return plain;
+}
+
 Shares operator*(const Shares& outer, const Shares& inner) {
   Shares product{{}, outer.rest * inner.rest};
   for (std::size_t k = 0; k < std::max(outer.terms.size(), inner.terms.size()); ++k) {
@@ -109,44 +130,117 @@ Terms::Terms(const Tensor& loss, const Tensor& count, Reduction reduction) {
     set_count(
         tally_.terms.emplace_back(Tally::Term{{.rows = rows_behind(loss), .rule = Rule::by_count, .of_shard = true}}),
         {.tensor = count});
-    return;
-  }
-  // With a stack of its own, since a loss may be a sum of very many terms.
-  std::vector<std::pair<Tensor, std::size_t>> path{{loss, 0}};
-  std::unordered_set<const TensorImpl*> seen;
-  bool may_be_mean = false;
-  while (!path.empty()) {
-    const Formula* formula = with_operands(path.back().first);
-    if (formula != nullptr && path.back().second < formula->operands.size()) {
-      const Tensor& operand = formula->operands[path.back().second++];
-      if (seen.insert(&impl(operand)).second) path.emplace_back(operand, 0);
-      continue;
-    }
-    may_be_mean = may_be_mean || (formula != nullptr && formula->may_be_mean);
-    add(path.back().first, path.size() == 1);
-    path.pop_back();
+    note_cause(loss);
+  } else {
+    take_apart(loss);
+    find_end_row();
   }
   for (Tally::Term& term : tally_.terms) {
+    term.adds_up = reduction == Reduction::sum && term.of_shard && !term.count_is_tensor;
     if (term.rule != Rule::undivided) continue;
-    if (may_be_mean) term.rule = Rule::by_rows;
+    if (term.may_be_mean) term.rule = Rule::by_rows;
     if (reduction == Reduction::sum && term.of_shard) term.rule = Rule::unweighted;
+  }
+  task_context().reads = {.after_loss = true};
+}
+
+// With a stack of its own, since a loss may be a sum of very many terms.
+void Terms::take_apart(const Tensor& loss) {
+  struct Visit {
+    Tensor tensor;
+    Outer outer{};
+    std::size_t next = 0;  // operand
+  };
+  std::vector<Visit> path{{loss}};
+  std::unordered_set<const TensorImpl*> seen;
+  while (!path.empty()) {
+    Visit& visit = path.back();
+    const Formula* formula = with_operands(visit.tensor);
+    if (formula != nullptr && visit.next < formula->operands.size()) {
+      const Tensor& operand = formula->operands[visit.next++];
+      const Outer outer{visit.outer.scale * formula->factor.value_or(1),
+                        visit.outer.over_rows || is_over_rows(*formula),
+                        visit.outer.may_be_mean || formula->may_be_mean};
+      if (seen.insert(&impl(operand)).second) path.push_back({operand, outer});
+      continue;
+    }
+
+    add(visit.tensor, path.size() == 1, visit.outer);
+    path.pop_back();
+  }
+  hash_bare_terms(rows_behind(loss));
+  const Formula* whole = formula_of(loss);
+  for (Tally::Term& term : tally_.terms) {
+    term.hashes.factors = whole != nullptr ? whole->factors : 0;
+    term.times_rows = whole != nullptr && whole->factor == static_cast<double>(term.rows);
+  }
+  // A shard with no rows may have divided by that number. It then counts for nothing.
+  const auto is_void = [](const Tally::Term& term) { return term.rows == 0 && !std::isfinite(term.scale); };
+  if (std::ranges::none_of(tally_.terms, is_void) || pieces_.size() == 1) return;
+  pieces_ = {{loss, 0}};
+  tally_.terms = {{{.of_shard = true}}};
+}
+
+// A part of the loss that comes from no shard and is no mean must be a penalty on the weights, and so the same on all
+// ranks. It is not if the program has given a rank's data to the bare module.
+void Terms::hash_bare_terms(std::int64_t rows) {
+  if (task_context().scope || tally_.terms.empty()) return;
+  for (const Piece& piece : pieces_) {
+    const Tensor& tensor = piece.tensor;
+    if (!tensor.requires_grad() || depends_on_shard(tensor) || with_operands(tensor) != nullptr) continue;
+    const Tally::Term* term = piece.term == no_term ? nullptr : &tally_.terms[piece.term];
+    const bool sums_rows = term != nullptr && term->rule == Rule::undivided && term->rows == rows && !term->may_be_mean;
+    if ((term == nullptr || sums_rows) && impl(tensor).batch.place == BatchMark::unknown &&
+        !is_of_weights_alone(tensor))
+      tally_.terms[0].hashes.bare |= hash_of_sample(tensor);
   }
 }
 
-void Terms::add(const Tensor& tensor, bool is_root) {
+void Terms::note_cause(const Tensor& tensor) {
+  const Formula* formula = formula_of(tensor);
+  if (formula != nullptr && tally_.nonlinear.empty()) tally_.nonlinear = formula->nonlinear + formula->spoiled_by;
+}
+
+void Terms::find_end_row() {
+  Tally::Term* found = nullptr;
+  std::int64_t row = -1;
+  for (const Piece& piece : pieces_) {
+    if (piece.term == no_term) continue;
+    if (!is_one_row(piece.tensor)) continue;
+    const std::int64_t own = impl(piece.tensor).batch.first_row;
+    if (found != nullptr && own != row) return;  // a loop over the rows
+    found = &tally_.terms[piece.term];
+    row = own;
+  }
+  if (found != nullptr) found->of_end_row = found->rows > 2 && (row == 0 || row == found->rows - 1);
+}
+
+void Terms::add(const Tensor& tensor, bool is_root, Outer outer) {
   pieces_.push_back({tensor});
   const Formula* formula = formula_of(tensor);
   if (with_operands(tensor) != nullptr || (formula == nullptr && !is_root && !depends_on_shard(tensor))) return;
   pieces_.back().term = std::ssize(tally_.terms);
   Tally::Term& term = tally_.terms.emplace_back(Tally::Term{
       {.rows = rows_behind(tensor), .rule = rule_for(tensor, formula, is_root), .of_shard = depends_on_shard(tensor)}});
+  term.hashes.tensors = impl(tensor).batch.unseen;
   if (formula == nullptr || term.rule == Rule::unweighted) return;
-  tally_.nonlinear = formula->nonlinear;
+  note_cause(tensor);
   if (!formula->count) return;
   set_count(term, *formula->count);
+  term.scale *= outer.scale;
+  term.may_be_mean = outer.may_be_mean || formula->may_be_mean || term.scale == 0;
+  term.over_rows = outer.over_rows || is_over_rows(*formula);
+  term.of_weights = formula->count->of_weights || (!term.of_shard && is_of_weights_alone(tensor));
   if (term.count == 0 && tensor.device().is_cpu() && tensor.numel() == 1 && std::isinf(tensor.item()))
     tally_.nonlinear = "dividing by a count of 0 (clamp the count)";  // a share of 0 would drop the sum
-  if (has_no_items(term, *formula->count, tensor)) term.count = 0;
+  if (term.excess < 0) tally_.nonlinear = "an upper bound on a count";
+  if (has_no_items(term, *formula->count, tensor)) {
+    term.count = 0;
+    term.may_be_one = term.rows == 1 && !formula->count->stands_for_none;
+  }
+  if (formula->count->stands_for_none && term.rule == Rule::divided && term.rows > 1 && tensor.numel() == 1 &&
+      constant_of(tensor).item() != 0)
+    tally_.nonlinear = "dividing by 1 in place of a count of 0 (clamp the count while it is a tensor)";
   if (term.rule == Rule::undivided && formula->may_be_mean) term.divisor = term.count;
 }
 

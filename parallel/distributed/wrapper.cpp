@@ -9,6 +9,7 @@
 #include "parallel/comm/wire.h"
 #include "parallel/distributed.h"
 #include "parallel/distributed/registry.h"
+#include "parallel/distributed/shares.h"
 #include "parallel/sharded/shards.h"
 
 namespace shoal::detail {
@@ -211,8 +212,9 @@ std::vector<Tensor> Distributed::take_in(const std::vector<TensorArgument>& argu
         dim >= -tensor.dim() && dim < tensor.dim() && tensor.size(dim) == rows.value_or(tensor.size(dim)) ? dim : 0;
     if (!rows) rows = tensor.size(own_dim);
     if (tensor.size(own_dim) != *rows) continue;
-    tensor = as_shard(tensor, own_dim);
-    if (*rows > 1 && impl(tensor).reduced_rows == *rows) mark_nonlinear(tensor, "a step before the wrapper");
+    const LossScope* scope = innermost<LossScope>();
+    tensor = as_shard(tensor, own_dim, scope != nullptr && scope->accumulates);
+    if (*rows > 1 && reduced_rows_of(tensor) == *rows) mark_nonlinear(tensor, "a step before the wrapper");
     Leaf* leaf = given.requires_grad() ? impl(given).edge.node->as_leaf() : nullptr;
     if (leaf != nullptr && !leaf->is_parameter) leaf->holds_rows = true;
     if (!before.is_shard()) data.push_back(tensor);
@@ -238,6 +240,8 @@ Distributed::Call::Call(const Distributed& wrapper, const std::vector<TensorArgu
   const std::vector<Tensor> data = wrapper.take_in(arguments);
   if (!state_.registry) return;
   if (!state_.on_own_devices) state_.require_on_device();
+  task_context().has_peers = true;
+  if (task_context().recording) task_context().reads.after_loss = false;
   const auto observer = std::make_shared<RankObserver>(state_.registry);
   observer->wrapping = std::shared_ptr<const Wrapping>(wrapper.state_, &state_.wrapping);
   if (trains()) observer->input_hash = state_.registry->consistency().hash_input(data);
@@ -248,8 +252,11 @@ Distributed::Call::Call(const Distributed& wrapper, const std::vector<TensorArgu
   if (wrapper.is_sharded()) entered_->sweep.emplace(wrapper.shards(), Shards::Sweep::forward);
   entered_->observer = observer;
   entered_->rows = shard_rows(arguments);
+  observer->training = state_.module->training();
+  observer->rows = entered_->rows.value_or(0);
   entered_->saw_rows = std::ranges::any_of(arguments, [](const TensorArgument& argument) {
-    return argument.tensor->defined() && impl(*argument.tensor).batch.place != BatchMark::unknown;
+    return (argument.whole && argument.argument == 1) ||
+           (argument.tensor->defined() && impl(*argument.tensor).batch.place != BatchMark::unknown);
   });
 }
 
@@ -279,7 +286,7 @@ const parallel::DistributedOptions& Distributed::options() const { return state_
 // adds those up again, so the loss counts exactly once.
 Tensor Distributed::sum_parts(const Tensor& part) const {
   if (!state_->registry) return part;
-  Tensor loss = state_->handle.all_sum(part);
+  Tensor loss = state_->handle.all_sum(unmarked(part));
   mark_term(loss, loss, {Count::Kind::items});  // so a factor that differs between the ranks is noticed
   if (state_->wrapping.options.reduction == Reduction::mean) return loss;
   // Under Reduction::sum the pass gives every copy the weight 1.

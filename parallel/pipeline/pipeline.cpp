@@ -46,7 +46,8 @@ std::vector<MicroBatch> micro_batches_of(const char* operation, const PipelineBa
     while (pieces.size() < parts.size()) pieces.push_back(tensor.narrow(0, 0, 0));
     const bool is_shard = layout.dims[k] && (of_rank || parts.size() > 1);
     for (std::size_t i = 0; i < parts.size(); ++i)
-      (is_target ? parts[i].targets : parts[i].inputs).push_back(is_shard ? as_shard(pieces[i], 0) : pieces[i]);
+      (is_target ? parts[i].targets : parts[i].inputs)
+          .push_back(is_shard ? as_shard(pieces[i], 0, parts.size() > 1) : pieces[i]);
   }
   return parts;
 }

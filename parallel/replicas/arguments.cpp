@@ -59,18 +59,33 @@ std::vector<std::vector<Tensor>> scatter_tensors(const std::vector<TensorArgumen
                                           ? copies_on(tensor.requires_grad() ? tensor : constant_of(tensor), busy)
                                           : std::vector<Tensor>(busy.size());
     for (std::size_t i = 0; i < parts.size(); ++i)
-      shards[i].push_back(along && busy.size() > 1 ? as_shard(parts[i], *along) : parts[i]);
+      shards[i].push_back(along && busy.size() > 1 ? as_shard(parts[i], *along, true) : parts[i]);
   }
   return shards;
 }
 
+void warn_if_list_of_rows(std::size_t length, const std::vector<TensorArgument>& tensors, int dim) {
+  // A short one is more likely a shape.
+  if (length <= 4 || !std::cmp_equal(length, layout_of("DataParallel", tensors, dim, 0).rows)) return;
+  warn(Warning::replica_state,
+       "DataParallel: an argument is a list of {} numbers, as many as there are rows, and each replica gets all of it. "
+       "To have it cut with the rows, pass it as a tensor.",
+       length);
+}
+
+void warn_of_numbers() {
+  warn(Warning::replica_state,
+       "DataParallel: forward returns a number that differs between the replicas, and only the first one's is kept. "
+       "Return a tensor with a value for each row.");
+}
+
 void warn_if_nonlinear(const char* operation, const Tensor& output) {
   const Formula* formula = formula_of(output);
-  if (formula == nullptr || formula->nonlinear.empty()) return;
+  if (formula == nullptr || (formula->nonlinear.empty() && formula->spoiled_by.empty())) return;
   warn(Warning::nonlinear_mean,
        "{}: the output {} of forward comes, by {}, from a mean, a sum or an extreme of one shard's rows, which is not "
        "that of the whole batch. Compute it from the joined output instead; for a loss, use loss().",
-       operation, output.shape(), formula->nonlinear);
+       operation, output.shape(), formula->nonlinear + formula->spoiled_by);
 }
 
 namespace {
@@ -80,7 +95,8 @@ void warn_unless_rows(const Tensor& part, std::int64_t rows, int dim) {
   const BatchMark::Place place = impl(part).batch.place;
   const bool in_place =
       place == BatchMark::row || (place == BatchMark::first && wrap_dim("gather", dim, part.shape()) == 0);
-  const bool elsewhere = !in_place && part.size(dim) != rows && (place != BatchMark::unknown || part.requires_grad());
+  const bool elsewhere = (place == BatchMark::unknown && is_of_weights_alone(part)) ||
+                         (!in_place && part.size(dim) != rows && (place != BatchMark::unknown || part.requires_grad()));
   const int known = impl(part).batch.dim();  // the sizes may agree by chance
   if (!elsewhere && (rows <= 1 || known <= 0 || known == wrap_dim("gather", dim, part.shape()))) return;
   warn(Warning::replica_state,

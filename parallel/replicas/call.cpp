@@ -70,7 +70,7 @@ void warn_of_parameter(const Member& member) {
 void warn_if_of_shard(const Member& member) {
   const Tensor& tensor = *member.tensor;
   if (!tensor.defined()) return;
-  if (!tensor.requires_grad() && !depends_on_shard(tensor)) return;
+  if (!tensor.requires_grad() && !depends_on_shard(tensor) && impl(tensor).storage->shard_rows == 0) return;
   warn(Warning::replica_state,
        "DataParallel: forward computed the member {} from one replica's rows. The module gets the first replica's, "
        "without its gradient, which is not the whole batch's. Return it from forward, and use it in the criterion of "

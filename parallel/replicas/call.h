@@ -3,6 +3,8 @@
 
 #include <memory>
 #include <optional>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "../../nn/module.h"
@@ -26,11 +28,23 @@ void warn_if_nonlinear(const char* operation, const Tensor& output);
 void gather_tensors(const std::vector<std::vector<TensorArgument>>& results,
                     const std::vector<TensorArgument>& arguments, Device output_device, int dim);
 
+// A list of numbers is copied to each replica, which is wrong if it has an entry for each row.
+void warn_if_list_of_rows(std::size_t length, const std::vector<TensorArgument>& tensors, int dim);
+template <class T>
+constexpr bool is_list_of_numbers = false;
+template <class T>
+constexpr bool is_list_of_numbers<std::vector<T>> = std::is_arithmetic_v<T>;
+
 // A copy of the tuple for each shard, with its tensors scattered.
 template <class Arguments>
 std::vector<Arguments> scatter_each(Arguments arguments, std::size_t targets, const std::vector<Device>& devices,
                                     int dim) {
-  const auto parts = scatter_tensors(tensors_in(arguments), targets, devices, dim);
+  const std::vector<TensorArgument> tensors = tensors_in(arguments);
+  const auto parts = scatter_tensors(tensors, targets, devices, dim);
+  [[maybe_unused]] const auto check = [&]<class T>([[maybe_unused]] const T& argument) {
+    if constexpr (is_list_of_numbers<T>) warn_if_list_of_rows(argument.size(), tensors, dim);
+  };
+  if (parts.size() > 1) std::apply([&](const auto&... each) { (check(each), ...); }, arguments);
   std::vector<Arguments> shards(parts.size(), arguments);
   for (std::size_t i = 0; i < parts.size(); ++i) {
     const Tensor* part = parts[i].data();
@@ -39,12 +53,31 @@ std::vector<Arguments> scatter_each(Arguments arguments, std::size_t targets, co
   return shards;
 }
 
+// Whether two results differ in a number that stands beside their tensors.
+template <class T>
+bool numbers_differ([[maybe_unused]] const T& a, [[maybe_unused]] const T& b) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    return a < b || b < a;
+  } else if constexpr (requires { std::tuple_size<T>::value; }) {
+    return [&]<std::size_t... i>(std::index_sequence<i...> /*places*/) {
+      return (numbers_differ(std::get<i>(a), std::get<i>(b)) || ...);
+    }
+    (std::make_index_sequence<std::tuple_size_v<T>>());
+  } else {
+    return false;
+  }
+}
+void warn_of_numbers();
+
 // The first result, with its tensors gathered from all.
 template <class Result>
 Result gather_each(std::vector<std::optional<Result>>& results, const std::vector<TensorArgument>& arguments,
                    Device output_device, int dim) {
   std::vector<std::vector<TensorArgument>> tensors(results.size());
   for (std::size_t i = 0; i < results.size(); ++i) find_tensors<Search::results>(*results[i], tensors[i]);
+  for (const std::optional<Result>& result : results) {
+    if (numbers_differ(*results[0], *result)) warn_of_numbers();
+  }
   gather_tensors(tensors, arguments, output_device, dim);
   return std::move(*results[0]);
 }

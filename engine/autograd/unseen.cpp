@@ -1,0 +1,61 @@
+#include "engine/autograd/unseen.h"
+
+#include <cmath>
+
+#include "engine/autograd/formula.h"
+#include "engine/copy.h"
+
+namespace shoal::detail {
+
+void note_read(const Tensor& tensor, double value) {
+  const Formula* formula = formula_of(tensor);
+  const bool of_shard = formula != nullptr && formula->of_shard;
+  const LossScope* scope = innermost<LossScope>();
+  const bool of_targets = formula != nullptr && scope != nullptr && scope->counting;  // which are not marked there
+  const std::int64_t rows = of_shard || of_targets ? formula->rows : impl(tensor).reduced_rows;
+  Reads& reads = task_context().reads;
+  if (rows == 0 || (of_shard && reads.after_loss && !task_context().scope)) return;  // the second is for a log
+  reads.rows = rows;
+  const bool is_sum = formula != nullptr && formula->is_sum;
+  reads.counted_none = is_sum && value < 1;
+  if (is_sum) reads.sums[reads.sum_count++ % reads.sums.size()] = {value, rows};
+}
+
+void note_number(double number, const Tensor& x) {
+  Reads& reads = task_context().reads;
+  if (reads.rows == 0 || task_context().in_backward) return;
+  if (x.defined() && (x.dim() == 0 || (x.size(0) != reads.rows && impl(x).batch.dim() < 0))) return;
+  // A short decimal is a constant, though perhaps in a branch that other shards do not take.
+  if (std::abs(number * 100 - std::round(number * 100)) > 1e-9)
+    reads.numbers = reads.numbers * 31 + std::hash<double>()(number);
+}
+
+void note_noise(const Tensor& like) {
+  Noise& noise = task_context().noise;
+  if (noise.rows != 0 || like.dim() == 0 || in_wrapped_forward() || impl(like).storage->role == Role::parameter) return;
+  const Generator& state = generator();
+  noise = {like.size(0), (state.key * 31 + state.offset) * 31 + state.forks + 1};
+}
+
+std::uint64_t hash_of_sample(const Tensor& tensor) {
+  if (tensor.numel() == 0 || tensor.device().is_meta()) return 1;
+  std::int64_t span = 1;
+  for (int dim = 0; dim < tensor.dim(); ++dim) span += (tensor.size(dim) - 1) * strides(tensor)[dim];
+  const Tensor sample = view(tensor, {std::min<std::int64_t>(span, 1024)}, {1});
+  std::string bytes(byte_size(sample), '\0');
+  to_host(bytes.data(), sample.dtype(), sample);
+  return std::hash<std::string>()(bytes) | 1;
+}
+
+bool may_hold_rows(const Tensor& tensor, int dim, std::int64_t rows) {
+  // Inside a strategy's call every shard is marked.
+  return impl(tensor).batch.place == BatchMark::unknown && rows > 1 && tensor.size(dim) == rows &&
+         impl(tensor).storage->role != Role::parameter && !task_context().scope;
+}
+
+void note_if_rows(const Tensor& out, const Tensor& other, int dim) {
+  BatchMark& batch = impl(out).batch;
+  if (may_hold_rows(other, dim, batch.rows)) batch.unseen |= hash_of_sample(other);
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,24 @@
+// Values whose origin shoal cannot follow: a number that has been through item(), and a tensor that entered no wrapper.
+// Either may be a constant, or may come from this shard's rows alone. A constant is the same on every shard. So where
+// such a value meets the rows it is hashed, and the shards compare the hashes along with their counts.
+#pragma once
+
+#include "engine/tensor_impl.h"
+
+namespace shoal::detail {
+
+// The program has read `value` from this tensor of one element.
+void note_read(const Tensor& tensor, double value);
+// An op combines the elements of `x` with this number. With no `x`, the number becomes a tensor.
+void note_number(double number, const Tensor& x = {});
+// Random numbers are about to be drawn, one for each element of `like`.
+void note_noise(const Tensor& like);
+
+// Of the tensor's first elements; never 0. It waits for a GPU.
+std::uint64_t hash_of_sample(const Tensor& tensor);
+// Whether a tensor that no strategy has seen may have a shard's rows along `dim`.
+bool may_hold_rows(const Tensor& tensor, int dim, std::int64_t rows);
+// `out` comes from a shard and from `other`, in a way that pairs rows if `other` has the shard's along `dim`.
+void note_if_rows(const Tensor& out, const Tensor& other, int dim);
+
+}  // namespace shoal::detail
