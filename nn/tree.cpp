@@ -79,6 +79,7 @@ std::vector<Member> ModuleTree::members_of(const nn::Module& module) {
 
 std::vector<Tensor*> ModuleTree::tensors_of(const nn::Module& module) {
   std::vector<Tensor*> tensors;
+  tensors.reserve(8);
   const auto add = [&](const nn::Module& each, const auto& self) -> void {
     for (const Member& member : members_of(each))
       member.module ? self(*member.module, self) : tensors.push_back(member.tensor);

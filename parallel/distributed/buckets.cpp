@@ -78,7 +78,8 @@ std::function<Pending()> Buckets::pack(std::size_t index) {
   return [&group = group_, flat, sent = converted(flat, parameters_[bucket.first].sent_as), index, names]() -> Pending {
     const Span span({Activity::bucket, names, group.device(), {}, byte_size(sent), std::int64_t(index)});
     const Span inner({Activity::collective, "all_reduce", group.device(), {}, byte_size(sent)});
-    const std::string call = fmt::format("all_reduce of gradient bucket {}, {} {}", index, sent.dtype(), sent.shape());
+    const std::string call =
+        fmt::format("all_reduce of gradient bucket {}, {} [{}]", index, facts_of(sent.dtype()).name, sent.numel());
     const bool done = agree_and_sum_if_tiny(group, call, sent) || sent.numel() == 0;
     Pending summing = done ? Pending() : group.communicator().all_reduce(sent, ReduceOp::sum);
     if (sent.dtype() == flat.dtype()) return summing;

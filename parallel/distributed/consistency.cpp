@@ -64,6 +64,7 @@ std::function<std::optional<std::vector<double>>()> start_sample(const Tensor& t
     const std::optional<std::string> bytes = download();
     if (!bytes) return {};
     std::vector<double> values;
+    values.reserve(sample_length);
     dispatch(dtype, [&]<class T>(T) {
       for (Unpacker fields(*bytes); !fields.rest().empty();) values.push_back(static_cast<double>(fields.read<T>()));
     });
@@ -174,6 +175,7 @@ std::string Consistency::fingerprint(const Calls& calls) {
 
 void Consistency::compare(std::span<const std::string_view> fingerprints) {
   std::vector<Fingerprint> all;
+  all.reserve(fingerprints.size());
   for (const std::string_view bytes : fingerprints) all.push_back(Unpacker(bytes).read<Fingerprint>());
   const Fingerprint& first = all[0];
   const auto name = [&](const Fingerprint& rank) {

@@ -2,6 +2,8 @@
 // they check that they are consistent, and weigh the loss by their shares. From then on the true gradient is the plain
 // sum over the ranks, even where BatchNorm or all_gather has mixed them, and the buckets compute that sum.
 // FullyShardedDataParallel differs in the last step alone.
+#include <fmt/compile.h>
+
 #include <algorithm>
 #include <unordered_set>
 
@@ -185,10 +187,13 @@ class RankPass final : public PassObserver {
         group.exchange("backward", description(),
                        pack(contributions(), registry_->consistency().fingerprint(survey_.calls), encode({&tally, 1}),
                             sharded_ ? sharded_->first_uses(order) : ""));
-    std::vector<std::string_view> contributed, fingerprints, tallies, uses;
-    for (const std::string& note : notes) {
-      Unpacker fields(note);
-      for (auto* list : {&contributed, &fingerprints, &tallies, &uses}) list->push_back(fields.string());
+    const std::size_t ranks = notes.size();
+    std::vector<std::string_view> table(4 * ranks);
+    const std::span contributed(table.data(), ranks), fingerprints(contributed.end(), ranks),
+        tallies(fingerprints.end(), ranks), uses(tallies.end(), ranks);
+    for (std::size_t rank = 0; rank < ranks; ++rank) {
+      Unpacker fields(notes[rank]);
+      for (const auto& list : {contributed, fingerprints, tallies, uses}) list[rank] = fields.string();
     }
 
     survey_.warn_of_layers();
@@ -213,7 +218,8 @@ class RankPass final : public PassObserver {
     // All ranks must make their calls in one order, whatever their graphs: first the collective nodes and any
     // sharded gradients, then the buckets.
     if (survey_.collectives != 0 || (sharded_ && sharded_->expects_any())) return;
-    for (const std::size_t place : std::exchange(ready_, {})) buckets_->gradient_ready(place);
+    for (const std::size_t place : ready_) buckets_->gradient_ready(place);
+    ready_.clear();
   }
 
   void finish() override {
@@ -224,7 +230,7 @@ class RankPass final : public PassObserver {
  private:
   std::string description() const {
     const auto deferred = [](const WrappedParameter& parameter) { return parameter.wrapping->no_sync > 0; };
-    return fmt::format("the start of backward() for {} parameters, {} of them under no_sync{}",
+    return fmt::format(FMT_COMPILE("the start of backward() for {} parameters, {} of them under no_sync{}"),
                        registry_->parameters().size(), std::ranges::count_if(registry_->parameters(), deferred),
                        survey_.reduction == Reduction::sum ? ", with Reduction::sum" : "");
   }
@@ -246,6 +252,8 @@ class RankPass final : public PassObserver {
     const std::span<WrappedParameter> parameters = registry_->parameters();
     std::vector<Buckets::Parameter> summed;
     std::size_t bucket_bytes = SIZE_MAX;
+    summed.reserve(parameters.size());
+    ready_.reserve(parameters.size());
     places_.resize(parameters.size());
     for (std::size_t i = parameters.size(); i-- > 0;) {
       WrappedParameter& parameter = parameters[i];

@@ -105,13 +105,16 @@ std::string encode(std::span<const Tally> own) {
 std::vector<Shares> shares_of(const char* operation, std::span<const Tally> own, Group* group,
                               std::span<const std::string_view> notes) {
   std::vector<Tally> decoded;
+  decoded.reserve(notes.size());
   for (const std::string_view note : notes) decode_into(decoded, note);
   const std::span<const Tally> all = notes.empty() ? own : decoded;
   if (all.size() == 1) return {Shares{}};
 
   // A shard with no rows may have any loss, such as sum(output) * 0. It then counts for nothing.
   const Tally& lead = *std::ranges::max_element(all, {}, rows_of);
-  std::vector<const Tally*> shards{&lead};
+  std::vector<const Tally*> shards;
+  shards.reserve(all.size());
+  shards.push_back(&lead);
   for (const Tally& tally : all) {
     if (rows_of(tally) != 0) warn_if_nonlinear(operation, tally);
     if (&tally != &lead && same_terms(tally, lead)) shards.push_back(&tally);

@@ -90,6 +90,12 @@ struct Distributed::State {
 
   // Checks that the parameters are the wrapped ones, and finds the buffers, which forward may have replaced.
   void survey_module() {
+    const auto is_listed = [](const Tensor* tensor, const auto& entry) {
+      return Access::pointer(*tensor) == Access::pointer(entry.second);
+    };
+    // Without buffers and ties, there is no need for names.
+    if (wrapping.buffers.empty() && std::ranges::equal(ModuleTree::tensors_of(*module), wrapping.parameters, is_listed))
+      return;
     const ModuleTree tree(*module);
     const std::vector<std::size_t> firsts = tree.first_of_each();
     std::size_t count = 0;
