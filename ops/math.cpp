@@ -53,7 +53,8 @@ Tensor where_with_number(const Tensor& mask, const Tensor& input, Scalar number,
   const Op op("where", mask, input);
   require_mask(op, mask);
   const Shape shape = broadcast(op, mask.shape(), input.shape());
-  const Tensor on = mask.expand(shape), x = input.expand(shape), out = empty_like(x);
+  const Tensor on = mask.expand(shape), x = input.expand(shape);
+  Tensor out = empty_like(x);
   op->where_with_number(out, on, x, number, side);
   differentiable(op.record(out, {x}, [on = saved_for(x, on), side](const Tensor& grad) {
     return Gradients{where_with_number(*on, grad, 0, side)};

@@ -59,7 +59,7 @@ Tensor call_on_part(const Hook& hook, const Tensor& grad) {
   });
   const Scoped followed(task_context().in_backward, false);
   const Tensor result = hook.call(part);
-  if (!result.defined()) return result;
+  if (!result.defined()) return {};
   if (const Formula* formula = formula_of(result);
       !cause_of(formula).empty() && impl(result).storage != impl(part).storage) {
     warn(Warning::partial_gradient,
