@@ -8,16 +8,13 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
-#include "engine/tensor.h"
+#include "parallel/distributed/digest.h"
 
 namespace shoal::detail {
 
-class Group;
 class Registry;
-using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 
 class Consistency {
  public:
@@ -56,16 +53,5 @@ class Consistency {
   std::function<std::optional<std::vector<double>>()> sample_;  // gives nothing while it is on its way from a GPU
   bool buffers_differ_ = false;                                 // and the user has been told
 };
-
-// A collective. Describes the first tensor that differs between ranks, or is empty. An undefined one counts as zeros.
-std::string first_unlike(Group& group, const char* operation, const NamedTensors& tensors, bool exactly);
-
-// Where a rank's list of lines, made by pack(), first differs from rank 0's.
-struct Difference {
-  std::size_t line;
-  int rank;
-  std::string expected, found;
-};
-std::optional<Difference> first_difference(const std::vector<std::string>& lists);
 
 }  // namespace shoal::detail

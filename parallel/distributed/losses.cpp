@@ -11,7 +11,7 @@
 #include "ops/reduce.h"
 #include "parallel/bucketed/all_gather.h"
 #include "parallel/comm/group.h"
-#include "parallel/distributed/shares.h"
+#include "parallel/distributed/forecast.h"
 #include "parallel/replicas/call.h"
 #include "parallel/steps.h"
 
@@ -104,94 +104,15 @@ struct LossJoin::State {
     return whole;
   }
 
-  // The counts that the criterion gave beforehand must be the true ones, up to a factor for each term.
-  void check_plan(int micro_batch, std::span<const Tally> shards) {
-    Tally& plan = planned[micro_batch];
-    if (plan.terms.empty()) {
-      plan = shards[0];
-      for (Tally::Term& term : plan.terms) term.count = rows[micro_batch];
-    }
-    factors.resize(plan.terms.size());
-    firsts.resize(plan.terms.size());
-    bool holds = true;
-    for (std::size_t k = 0; k < plan.terms.size() && holds; ++k) {
-      double count = 0;
-      for (const Tally& shard : shards) {
-        holds = holds && shard.terms.size() == plan.terms.size();
-        count += holds ? shard.terms[k].count - shard.terms[k].excess : 0;
-      }
-      const Tally::Term& term = plan.terms[k];
-      if (holds) warn_if_shared(shards[0].terms[k], k);
-      if (holds) compare_with_first(shards[0].terms[k], k);
-      if (!holds || term.on_gpu) continue;
-      if (term.rule == Tally::Rule::divided && term.of_shard) holds = (term.count == 0) == (count == 0);
-      const bool counts = term.rule == Tally::Rule::by_count || term.rule == Tally::Rule::if_unequal ||
-                          (term.rule == Tally::Rule::divided && shards[0].terms[k].is_own);
-      if (!counts || !term.of_shard) continue;
-      const double expected = term.count - term.excess;
-      if (factors[k] == 0 && expected != 0) factors[k] = count / expected;
-      holds = holds && std::abs(count - factors[k] * expected) <= 1e-5 * std::abs(count);
-    }
-    if (!holds) warn_of_unknown_counts();
-  }
-
-  // The plan has not seen the numbers that come from the output.
-  void compare_with_first(const Tally::Term& term, std::size_t k) {
-    if (term.rows == 0) return;
-    Tally::Facts& first = firsts[k] ? *firsts[k] : firsts[k].emplace(term);
-    compare_hashes(operation, first.hashes, term);
-    const bool same_scale = term.scale == first.scale;
-    if (term.of_weights ? !same_scale || term.count != first.count : term.rule == Tally::Rule::by_count && !same_scale)
-      warn_of_factor(operation);
-  }
-
-  // The plan could not tell whether a tensor that divides comes from the targets.
-  void warn_if_shared(const Tally::Term& term, std::size_t k) const {
-    const auto has_it = [&](const Tally& plan) {
-      return k < plan.terms.size() && (plan.terms[k].on_gpu || plan.terms[k].count == term.count);
-    };
-    if (term.rule != Tally::Rule::divided || !term.count_is_tensor || term.divisor != 0 || term.rows == 0 ||
-        !std::ranges::all_of(planned, has_it))
-      return;
-    warn(Warning::unknown_count,
-         "{}: the loss divides a sum by {} in every micro-batch, so the result is not one device's. Divide by the "
-         "micro-batch's own count, or take mean(): they are weighted already.",
-         operation, term.count);
-  }
-
-  // The other ranks cannot tell a rank's rows from a constant.
-  void warn_if_by_own_rows() const {
-    const double all = std::accumulate(rows.begin(), rows.end(), 0.0);
-    for (std::size_t k = 0; k < planned[0].terms.size() && rows[0] != all; ++k) {
-      const auto by_all = [&](const Tally& plan) { return k < plan.terms.size() && plan.terms[k].count == all; };
-      const Tally::Term& term = planned[0].terms[k];
-      if (term.rule != Tally::Rule::divided || term.is_own || !std::ranges::all_of(planned, by_all)) continue;
-      warn(Warning::unknown_count,
-           "{}: the loss divides a sum by {} in every micro-batch, which is the rows of them all, so the result is not "
-           "one device's. Divide by the micro-batch's own size(0), or take mean().",
-           operation, all);
-    }
-  }
-
-  void warn_of_unknown_counts() const {
-    warn(Warning::unknown_count,
-         "{}: a count of the loss depends on the model's output, so it is not known before the first backward pass, "
-         "and the micro-batches are weighted wrongly. Take every mean in the criterion, with counts that the targets "
-         "decide.",
-         operation);
-  }
-
   const char* operation;
   Reduction reduction;
   std::shared_ptr<Group> group;
   std::shared_ptr<LossScope> scope = make_recycled<LossScope>();
   Scoped<std::shared_ptr<Scope>> inside = enter(scope);
 
-  std::vector<Tally> planned;  // by micro-batch; none if there is only one
+  Forecast forecast{operation};
   std::vector<Shares> planned_shares;
-  std::vector<double> rows, factors;                // by micro-batch; by term
-  std::vector<std::optional<Tally::Facts>> firsts;  // by term: as the first micro-batch with rows had it
-  bool retains_graph = false;                       // the input has one, which every micro-batch runs through
+  bool retains_graph = false;  // the input has one, which every micro-batch runs through
   bool counts_unknown = false;
   Tensor items;  // over the micro-batches so far, if their count is a tensor
   bool several_counts = false;
@@ -221,15 +142,15 @@ void LossJoin::plan(int micro_batches, const std::function<ShardLoss(int)>& ask)
   for (int i = 0; i < micro_batches; ++i) {
     try {
       const ShardLoss asked = ask(i);
-      const Tally& tally = state.planned.emplace_back(Terms(asked.loss, asked.count, state.reduction).tally());
+      const Tally& tally = state.forecast.tallies.emplace_back(Terms(asked.loss, asked.count, state.reduction).tally());
       state.counts_unknown = state.counts_unknown || std::ranges::any_of(tally.terms, &Tally::Term::count_is_of_shard);
     } catch (const std::exception& error) {
       // The counts are then taken to follow the rows, which only a lone process can check.
-      require(!state.group && std::ssize(state.rows) == i + 1,
+      require(!state.group && std::ssize(state.forecast.rows) == i + 1,
               "{}: asked for its counts beforehand, with an output of zeros, the criterion failed. Pass it as "
               "Criterion(loss, count). It said: {}",
               state.operation, error.what());
-      state.planned.emplace_back();
+      state.forecast.tallies.emplace_back();
     }
   }
   if (asking->joined) {
@@ -238,15 +159,15 @@ void LossJoin::plan(int micro_batches, const std::function<ShardLoss(int)>& ask)
          "device's. Use loss(), with checkpoints if memory is short.",
          state.operation);
   }
-  if (std::ranges::any_of(state.planned, [](const Tally& tally) { return tally.terms.empty(); })) {
-    const double all = std::accumulate(state.rows.begin(), state.rows.end(), 0.0);
-    for (const double rows : state.rows) state.planned_shares.push_back({{}, rows / all});
-    state.planned.assign(micro_batches, {});
+  if (std::ranges::any_of(state.forecast.tallies, [](const Tally& tally) { return tally.terms.empty(); })) {
+    const double all = std::accumulate(state.forecast.rows.begin(), state.forecast.rows.end(), 0.0);
+    for (const double rows : state.forecast.rows) state.planned_shares.push_back({{}, rows / all});
+    state.forecast.tallies.assign(micro_batches, {});
   } else {
-    state.planned_shares = state.shares_among_ranks(state.planned);
-    if (state.group) state.warn_if_by_own_rows();
+    state.planned_shares = state.shares_among_ranks(state.forecast.tallies);
+    if (state.group) state.forecast.warn_if_by_own_rows();
   }
-  if (state.counts_unknown) state.warn_of_unknown_counts();
+  if (state.counts_unknown) state.forecast.warn_of_unknown_counts();
 }
 
 Tensor LossJoin::part_of(int micro_batch, const std::vector<ShardLoss>& shards) {
@@ -256,9 +177,9 @@ Tensor LossJoin::part_of(int micro_batch, const std::vector<ShardLoss>& shards) 
       shards[0].count.defined() || formula == nullptr || !formula->count ? shards[0].count : formula->count->tensor;
   if (items.defined()) state.items = state.items.defined() ? constant_of(state.items + items) : items;
   state.several_counts = !items.defined() && formula != nullptr && formula->counts_vary;
-  if (state.planned.empty()) return part(shards);
+  if (state.forecast.tallies.empty()) return part(shards);
   return state.sum_of(shards, shards[0].loss.device(), [&](const std::vector<Tally>& own) {
-    state.check_plan(micro_batch, own);
+    state.forecast.check(micro_batch, own);
     // A lone shard's loss has not been looked at yet, and may come from a non-linear op inside the model.
     if (own.size() == 1) warn_if_nonlinear(state.operation, own[0]);
     std::vector<Shares> shares = shares_of(state.operation, own);
@@ -286,7 +207,7 @@ void LossJoin::mark_gradient(const Tensor& grad, std::int64_t rows) const {
 
 void LossJoin::make_placeholders(const std::vector<TensorArgument>& outputs, const std::vector<TensorArgument>& targets,
                                  std::int64_t rows, int dim) const {
-  state_->rows.push_back(static_cast<double>(rows));
+  state_->forecast.rows.push_back(static_cast<double>(rows));
   std::optional<Device> device;
   std::int64_t own_rows = 0;
   for (const TensorArgument& each : outputs) {

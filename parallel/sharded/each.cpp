@@ -6,7 +6,7 @@
 #include "engine/runtime/recorder.h"
 #include "engine/tensor_impl.h"
 #include "ops/multi_tensor.h"
-#include "parallel/distributed/consistency.h"
+#include "parallel/distributed/digest.h"
 
 namespace shoal::detail {
 namespace {

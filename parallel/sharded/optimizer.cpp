@@ -14,7 +14,7 @@
 #include "engine/runtime/warn.h"
 #include "parallel/comm/group.h"
 #include "parallel/comm/wire.h"
-#include "parallel/distributed/consistency.h"
+#include "parallel/distributed/digest.h"
 
 namespace shoal::parallel {
 
