@@ -139,7 +139,10 @@ Tensor divide(const Tensor& a, const Tensor& b) {
 Tensor bound(const char* name, const functor::Binary& f, const Tensor& a, const Tensor& b) {
   const Op op(name, a, b);
   Tensor out = with_gradients(op, f, Operands(op, a, b));
-  if (!impl(a).formula != !impl(b).formula) mark_bounded(out, impl(a).formula ? a : b);
+  if (!impl(a).formula == !impl(b).formula) return out;
+  const Tensor &x = impl(a).formula ? a : b, &limit = impl(a).formula ? b : a;
+  const bool is_upper = std::holds_alternative<functor::Minimum>(f) && limit.numel() == 1 && limit.device().is_cpu();
+  mark_bounded(out, x, is_upper ? constant_of(limit).item() : INFINITY);
   return out;
 }
 

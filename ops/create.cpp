@@ -99,10 +99,16 @@ Tensor zeros_like(const Tensor& other) { return empty_like(other).fill_(0); }
 Tensor ones_like(const Tensor& other) { return empty_like(other).fill_(1); }
 Tensor randn_like(const Tensor& other) {
   note_noise(other);
-  return randn(other.shape(), {other.dtype(), other.device()});
+  return drawn("randn", other.shape(), {other.dtype(), other.device()}, Distribution::normal);
 }
-Tensor rand(const Shape& shape, TensorOptions options) { return drawn("rand", shape, options, Distribution::uniform); }
-Tensor randn(const Shape& shape, TensorOptions options) { return drawn("randn", shape, options, Distribution::normal); }
+Tensor rand(const Shape& shape, TensorOptions options) {
+  note_noise(shape);
+  return drawn("rand", shape, options, Distribution::uniform);
+}
+Tensor randn(const Shape& shape, TensorOptions options) {
+  note_noise(shape);
+  return drawn("randn", shape, options, Distribution::normal);
+}
 
 Tensor arange(std::int64_t end, TensorOptions options) {
   require(end >= 0, "arange: the end is {}, but must not be negative.", end);
@@ -123,7 +129,7 @@ Tensor randperm(std::int64_t n, TensorOptions options) {
   // A shuffle is sequential, so the host does it for every device.
   const Tensor shuffled = empty({n}, DType::int64, "cpu");
   auto* order = data<std::int64_t>(shuffled);
-  const Tensor points = rand({n}, {.dtype = DType::float64, .device = "cpu"});
+  const Tensor points = drawn("rand", {n}, {DType::float64, "cpu"}, Distribution::uniform);
   const auto* point = data<double>(points);
   for (std::int64_t i = 0; i < n; ++i) {
     const auto other = static_cast<std::int64_t>(point[i] * static_cast<double>(i + 1));

@@ -120,7 +120,7 @@ Tensor clamp(const Tensor& x, Scalar low, Scalar high) {
   if (std::isnan(low.as<double>()) || std::isnan(high.as<double>())) return x * 0 + NAN;
   if (is_floating(x.dtype()) || is_floating(low.dtype()) || is_floating(high.dtype())) {
     Tensor out = floating_unary("clamp", functor::Clamp{{}, low.as<double>(), high.as<double>()}, x);
-    mark_bounded(out, x);
+    mark_bounded(out, x, high.as<double>());
     for (const Scalar bound : {low, high}) note_number(bound.as<double>(), x);
     return out;
   }
@@ -136,7 +136,7 @@ Tensor clamp(const Tensor& x, Scalar low, Scalar high) {
   const bool flags = low.dtype() == DType::boolean && high.dtype() == DType::boolean;
   const Tensor wide = flags ? x : x.to(DType::int64);
   Tensor out = minimum(maximum(wide, constant(low, wide)), constant(high, wide));
-  mark_bounded(out, x);
+  mark_bounded(out, x, high.as<double>());
   return out;
 }
 

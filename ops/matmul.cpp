@@ -214,7 +214,15 @@ Tensor matmul(const Tensor& left, const Tensor& right) {
     return x.expand(followed_by(batch, x.size(-2), x.size(-1))).flatten(0, -3);
   };
   Tensor out = recorded_product(op, stacked(a), stacked(b)).reshape(followed_by(batch, a.size(-2), b.size(-1)));
-  if (impl(a).batch.dim() == a.dim() - 2 && !impl(b).batch.is_shard()) move_batch(out, out.dim() - 2);
+  // Dimensions are matched from the end.
+  const auto place_in = [&](const Tensor& x, int summed) {
+    const int dim = impl(x).batch.dim();
+    return dim < 0 || dim == x.dim() + summed ? -1 : dim + out.dim() - x.dim();
+  };
+  const int of_a = place_in(a, -1), of_b = place_in(b, -2);
+  const int place = !impl(a).batch.is_shard() ? of_b : !impl(b).batch.is_shard() || of_a == of_b ? of_a : -1;
+  if (place > 0) move_batch(out, place);
+  if (of_a == out.dim() - 2 && of_b == out.dim() - 1) mark_nonlinear(out, op.name());
   return out;
 }
 

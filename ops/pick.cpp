@@ -1,4 +1,6 @@
 // Picking by index, and adding at indices. Each is the other's gradient.
+#include <algorithm>
+
 #include "engine/autograd/formula.h"
 #include "ops/create.h"
 #include "ops/index.h"
@@ -86,9 +88,23 @@ Tensor added(const char* name, const Tensor& x, const Tensor& indices, const Ten
       }));
 }
 
+// Whether the indices put all of a shard's rows in another order. Those on a GPU are not read.
+bool shuffles_rows(const Tensor& x, int dim, const Tensor& indices) {
+  const BatchMark& batch = impl(x).batch;
+  if (dim != batch.dim() || x.size(dim) != batch.rows || indices.numel() != batch.rows || !indices.device().is_cpu() ||
+      depends_on_shard(indices) || in_wrapped_forward())
+    return false;
+  auto places = indices.to_vector<std::int64_t>();
+  if (std::ranges::is_sorted(places)) return false;
+  std::ranges::sort(places);
+  return std::ranges::adjacent_find(places) == places.end();
+}
+
 Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const Shape& shape, bool each,
             const char* message) {
-  return picked(op.name(), x, indices, shape, checked(op, x, dim, indices, each, message));
+  Tensor out = picked(op.name(), x, indices, shape, checked(op, x, dim, indices, each, message));
+  if (shuffles_rows(x, dim, indices)) mark_nonlinear(out, "putting the rows in another order");
+  return out;
 }
 
 // The corner of x that `index` covers. Along `dim`, if there is one, all of x stays.
@@ -247,7 +263,10 @@ Tensor Tensor::operator[](const Tensor& index) const {
   op.require(dim() > 0, "a scalar has no rows.");
   Shape sizes = index.shape();
   for (int d = 1; d < dim(); ++d) sizes.push_back(size(d));
-  return pick(op, *this, 0, index, sizes, false, "operator[]: index {} is out of range for {} rows.");
+  Tensor out = pick(op, *this, 0, index, sizes, false, "operator[]: index {} is out of range for {} rows.");
+  const int batch = impl(*this).batch.dim(), of_index = impl(index).batch.dim();
+  if (batch > 0 || (batch < 0 && of_index > 0)) move_batch(out, batch > 0 ? batch + index.dim() - 1 : of_index);
+  return out;
 }
 
 template Tensor embedding<>(const Tensor&, const Tensor&, std::optional<std::int64_t>);

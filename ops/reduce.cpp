@@ -35,6 +35,13 @@ struct Plan {
   }
 
   bool takes_batch(const Tensor& x) const { return x.dim() > 0 && reduces_batch(x, reduced, dropped.size() == 0); }
+  // How often each element is counted because expand() has repeated it.
+  double copies_in(const Tensor& x) const {
+    double copies = 1;
+    for (int dim = 0; dim < x.dim(); ++dim)
+      copies *= reduced[dim] && strides(x)[dim] == 0 ? static_cast<double>(x.size(dim)) : 1;
+    return copies;
+  }
   // For a result that still has the batch.
   void keep_batch(const Tensor& out, const Tensor& x) const {
     const int batch = impl(x).batch.dim();
@@ -177,10 +184,14 @@ Tensor sum_as(Result result, const Tensor& x, const Dims& dims, bool keepdim) {
   const Op op("sum", x);
   const Plan plan(op, x, dims);
   Tensor out = sum_over(op, x, plan, keepdim, 1, result);
-  if (!plan.takes_batch(x))
-    return linear_in(out, x, [=](const Tensor& terms) { return sum_as(result, terms, dims, keepdim); });
-  mark_term(out, x, {});
-  return out;
+  if (plan.takes_batch(x)) {
+    mark_term(out, x, {});
+    return out;
+  }
+  const double copies = is_followed(x) ? plan.copies_in(x) : 1;
+  return linear_in(
+      out, x, [=](const Tensor& terms) { return sum_as(result, terms, dims, keepdim); },
+      copies == 1 ? Factor() : Factor{empty({}, x), copies});
 }
 
 Tensor mean_as(Result result, const Tensor& x, const Dims& dims, bool keepdim) {

@@ -91,7 +91,13 @@ Tensor diagonal(const Tensor& x, std::int64_t offset, int dim1, int dim2) {
   const int rows = wrap_dim("diagonal", dim1, x.shape()), columns = wrap_dim("diagonal", dim2, x.shape());
   require(rows != columns, "diagonal: {} and {} are one dimension of {}.", dim1, dim2, x.shape());
   Tensor out = part_of("diagonal", x, diagonal_part(offset, rows, columns));
-  if (std::min(rows, columns) == 0 && x.dim() > 2) move_batch(out, -1);
+  const int batch = impl(x).batch.dim();
+  if (batch == rows || batch == columns) {
+    move_batch(out, out.dim() - 1);
+    if (x.size(rows) != x.size(columns)) mark_nonlinear(out, "a diagonal across the rows");
+  } else if (batch >= 0) {
+    move_batch(out, batch - (batch > rows ? 1 : 0) - (batch > columns ? 1 : 0));
+  }
   return out;
 }
 

@@ -230,7 +230,9 @@ Tensor Tensor::expand(const Shape& shape) const {
         return Gradients{(spread.list.size() == 0 ? grad : grad.sum(spread, true)).reshape(source)};
       }));
   // What was taken for rows may be a mask or positions, as long as the batch by chance.
-  if (const int batch = impl(*this).batch.dim(); added > 0) move_batch(out, batch > 0 ? batch + added : -1);
+  const BatchMark& batch = impl(*this).batch;
+  const bool is_certain = batch.dim() > 0 || (batch.dim() == 0 && (batch.is_cut || requires_grad()));
+  if (added > 0) move_batch(out, is_certain ? batch.dim() + added : -1);
   return linear_in(out, *this, [sizes](const Tensor& x) { return x.expand(sizes); });
 }
 

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <bitset>
+#include <cmath>
 #include <functional>
 #include <string>
 #include <vector>
@@ -30,8 +31,9 @@ struct Count {
   bool is_joined = false;  // `tensor` is a sum over all shards
 
   // A guard against a count of 0 applies once to the whole batch, and not to each shard.
-  Tensor unclamped{};  // if `tensor` is clamp(unclamped, 1, ...)
-  double added = 0;    // if it is a sum plus this small number
+  Tensor unclamped{};      // if `tensor` is clamp(unclamped, 1, ...)
+  double added = 0;        // if it is a sum plus this small number
+  double most = INFINITY;  // the upper bound of that clamp
 
   double shift = 0;   // if it is a sum plus any other number
   double offset = 0;  // a constant that was added to the sum above the line
@@ -80,7 +82,7 @@ struct Formula {
 
   // As in Count, for when this becomes a divisor.
   Tensor unclamped;
-  double added = 0, shift = 0;
+  double added = 0, shift = 0, most = INFINITY;
   bool is_joined = false;
 
   // Of a non-linear op, whose result may yet be joined.
@@ -166,8 +168,8 @@ void mark_sum_of_rows(const Tensor& out, const Tensor& a, const Tensor& b);
 void mark_added(const Tensor& out, double number);
 // `out` is a / b. `number` is b's value, if the user gave that as a number.
 void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::optional<double> number);
-// `out` is x, kept within bounds.
-void mark_bounded(const Tensor& out, const Tensor& x);
+// `out` is x, kept within bounds, of which `most` is the upper.
+void mark_bounded(const Tensor& out, const Tensor& x, double most);
 // mark_changed(target), for an op in place that has read `source`, if that is defined.
 enum class Write : char { replaces, adds, other };
 void mark_written(const char* op, const Tensor& target, const Tensor& source, Write write);

@@ -66,6 +66,7 @@ void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Fact
       return amend(out, *own, [&](Formula& guarded) {
         guarded.unclamped = constant_of(apply({own->unclamped}));
         guarded.is_joined = guarded.is_joined && !factor.defined();
+        guarded.most = !factor.defined() ? guarded.most : by.number > 0 ? guarded.most * *by.number : INFINITY;
       });
     }
     if ((is_nonlinear(own) || impl(operand).batch.is_shard()) && operand.dim() != 0) return;

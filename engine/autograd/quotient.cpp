@@ -14,10 +14,12 @@ bool mixes_shard_and_weights(const Formula& formula) {
   return formula.of_shard && std::ranges::any_of(formula.operands, of_weights);
 }
 
-bool has_read(const Reads& reads, double number, std::optional<std::int64_t> rows = {}) {
-  return std::ranges::any_of(reads.sums, [&](const Reads::Sum& sum) {
+// The sum that the program has read with item(), if the number is that or that plus a guard.
+std::optional<double> read_as(const Reads& reads, double number, std::optional<std::int64_t> rows = {}) {
+  const auto* found = std::ranges::find_if(reads.sums, [&](const Reads::Sum& sum) {
     return sum.rows != 0 && std::abs(sum.value - number) <= 1e-4 && sum.rows == rows.value_or(sum.rows);
   });
+  return found == reads.sums.end() ? std::nullopt : std::optional(found->value);
 }
 
 // `count` is of a sum over `rows` rows, which is now divided by this number.
@@ -28,12 +30,14 @@ void divide_count(Count& count, double number, std::int64_t rows) {
   count.stands_for_none = count.number == 1 && reads.counted_none;
   if (number >= shards && number == std::floor(number) && count.divisor != shards)
     count.divisor = number == count.elements ? shards : number;
-  const bool is_own = has_read(reads, number, rows) || number == count.elements || number == count.length;
+  const std::optional<double> read = read_as(reads, number, rows);
+  if (read && number > *read && !count.tensor.defined()) count.added = 1 - (*read / number);
+  const bool is_own = read || number == count.elements || number == count.length;
   count.is_own = count.is_own || is_own;
-  if (!is_own && std::fmod(number, shards) != 0 && has_read(reads, number - 1, rows)) count.shift = 1;
+  if (!is_own && std::fmod(number, shards) != 0 && read_as(reads, number - 1, rows)) count.shift = 1;
   const LossScope* scope = innermost<LossScope>();
   if (is_own || !count.is_cut || scope == nullptr || scope->counting || number <= shards ||
-      std::fmod(number, shards) == 0 || !has_read(scope->before, number))
+      std::fmod(number, shards) == 0 || !read_as(scope->before, number))
     return;
   warn(Warning::unknown_count,
        "divide: the criterion divides one shard's sum by {}, which the program has counted before the batch was cut. "
@@ -49,7 +53,7 @@ bool count_alike(const Count& a, const Count& b, std::int64_t rows) {
 
 }  // namespace
 
-void mark_bounded(const Tensor& out, const Tensor& x) {
+void mark_bounded(const Tensor& out, const Tensor& x, double most) {
   const Formula *sum = formula_of(x), *made = formula_of(out);
   if (sum == nullptr || !sum->is_sum || sum->added != 0 || !sum->spoiled_by.empty() || out.numel() != 1 ||
       out.requires_grad())
@@ -60,6 +64,7 @@ void mark_bounded(const Tensor& out, const Tensor& x) {
     formula.of_one_row = sum->of_one_row;
     formula.unclamped = copy_of(x);  // the user may go on to all-reduce it for a log
     formula.is_joined = sum->is_joined;
+    formula.most = most;
   });
 }
 
@@ -122,6 +127,7 @@ void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::opt
   }
   if (!number && below != nullptr) {
     count.unclamped = below->unclamped;
+    count.most = below->most;
     count.added = below->added;
     count.shift = below->shift;
     if (below->count && below->is_sum) count.scale /= below->count->scale;

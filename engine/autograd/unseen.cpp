@@ -6,6 +6,14 @@
 #include "engine/copy.h"
 
 namespace shoal::detail {
+namespace {
+
+Noise::Draw next_draw(const Shape& shape) {
+  const Generator& state = generator();
+  return {shape[0], count_elements(shape), (state.key * 31 + state.offset) * 31 + state.forks + 1};
+}
+
+}  // namespace
 
 void note_read(const Tensor& tensor, double value) {
   const Formula* formula = formula_of(tensor);
@@ -31,10 +39,16 @@ void note_number(double number, const Tensor& x) {
 }
 
 void note_noise(const Tensor& like) {
+  Noise::Draw& first = task_context().noise.like;
+  if (first.rows == 0 && like.dim() > 0 && !in_wrapped_forward() && impl(like).storage->role != Role::parameter)
+    first = next_draw(like.shape());
+}
+
+void note_noise(const Shape& shape) {
   Noise& noise = task_context().noise;
-  if (noise.rows != 0 || like.dim() == 0 || in_wrapped_forward() || impl(like).storage->role == Role::parameter) return;
-  const Generator& state = generator();
-  noise = {like.size(0), (state.key * 31 + state.offset) * 31 + state.forks + 1};
+  if (shape.size() == 0 || shape[0] <= 1 || shape[0] != noise.by_shape.rows || in_wrapped_forward()) return;
+  if (noise.draws == 0) noise.by_shape = next_draw(shape);
+  if (count_elements(shape) == noise.by_shape.elements) ++noise.draws;
 }
 
 std::uint64_t hash_of_sample(const Tensor& tensor) {

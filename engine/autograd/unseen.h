@@ -11,8 +11,9 @@ namespace shoal::detail {
 void note_read(const Tensor& tensor, double value);
 // An op combines the elements of `x` with this number. With no `x`, the number becomes a tensor.
 void note_number(double number, const Tensor& x = {});
-// Random numbers are about to be drawn, one for each element of `like`.
+// Random numbers are about to be drawn, one for each element of `like`, or of this shape.
 void note_noise(const Tensor& like);
+void note_noise(const Shape& shape);
 
 // Of the tensor's first elements; never 0. It waits for a GPU.
 std::uint64_t hash_of_sample(const Tensor& tensor);

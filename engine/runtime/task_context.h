@@ -43,10 +43,16 @@ struct Reads {
   bool after_loss = false;    // no forward pass has begun since that loss
 };
 
-// The first noise that a task has drawn for the rows of a tensor since a rank's last backward pass.
+// The noise that a task has drawn, perhaps for its rows, since a rank's last backward pass.
 struct Noise {
-  std::int64_t rows = 0;
-  std::uint64_t generator = 0;  // a hash of its state
+  struct Draw {
+    std::int64_t rows = 0, elements = 0;
+    std::uint64_t generator = 0;  // a hash of its state; 0 if nothing was drawn
+  };
+  Draw like{};               // the first by randn_like
+  Draw by_shape{};           // the first by rand or randn, whose shape begins with the rows of that pass
+  int draws = 0;             // of its size
+  bool drew_before = false;  // there was such a draw before that pass too
 };
 
 struct TaskContext {

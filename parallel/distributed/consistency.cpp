@@ -98,8 +98,12 @@ void Consistency::note_data(Fingerprint& own, const Calls& calls) const {
     const std::shared_ptr<const TensorImpl> input = latest.input.lock();
     if (own.part == 0 && input) own.part = hash_input({{Access::make<const Layout&>(*input)}});
   }
-  if (const Noise noise = std::exchange(task_context().noise, {}); noise.rows == calls.rows)
-    own.noise = noise.generator;
+  // A shape alone says less. One such draw may be a new weight, and with one for each rank, each may have kept its own.
+  const Noise noise = task_context().noise;
+  const bool drew = noise.by_shape.rows == calls.rows && noise.draws > 0 && noise.draws < registry_.group().size();
+  if (drew && noise.drew_before) own.noise = noise.by_shape.generator;
+  if (noise.like.rows == calls.rows) own.noise = noise.like.generator;
+  task_context().noise = {.by_shape = {calls.rows}, .drew_before = drew};
 }
 
 // The tensors take turns, and parameters and buffers alternate.

@@ -35,7 +35,7 @@ struct Tally {
   struct Facts {
     double count = 0;
     double excess = 0, added = 0;  // what a guard has added to the count, and how much of that the whole batch gets
-    double scale = 1, divisor = 0, shift = 0;
+    double scale = 1, divisor = 0, shift = 0, most = INFINITY;
     std::int64_t rows = 0;
     Hashes hashes{};
     Rule rule = Rule::by_rows;

@@ -39,6 +39,7 @@ void set_count(Tally::Term& term, const Count& count) {
   term.is_joined = count.is_joined;
   term.is_own = count.is_own;
   term.shift = count.shift;
+  if (count.number > 0) term.most = count.most * count.number;
   term.has_offset = count.offset > 1e-4;
   term.hashes = {count.numbers, count.unseen};
   term.count_is_tensor = count.tensor.defined();
@@ -233,7 +234,7 @@ void Terms::add(const Tensor& tensor, bool is_root, Outer outer) {
   term.of_weights = formula->count->of_weights || (!term.of_shard && is_of_weights_alone(tensor));
   if (term.count == 0 && tensor.device().is_cpu() && tensor.numel() == 1 && std::isinf(tensor.item()))
     tally_.nonlinear = "dividing by a count of 0 (clamp the count)";  // a share of 0 would drop the sum
-  if (term.excess < 0) tally_.nonlinear = "an upper bound on a count";
+
   if (has_no_items(term, *formula->count, tensor)) {
     term.count = 0;
     term.may_be_one = term.rows == 1 && !formula->count->stands_for_none;

@@ -41,6 +41,12 @@ void check_divisor(const char* operation, const Term& lead, const Total& total, 
          "guard against a count of 0, clamp it.",
          operation, lead.shift);
   }
+  if (lead.of_shard && !lead.is_joined && !total.on_gpu && total.count > lead.most) {
+    warn(Warning::nonlinear_mean,
+         "{}: the loss divides by a count with an upper bound of {}, which the whole batch's {} is above, so the "
+         "result is not one device's. Bound the count only from below.",
+         operation, lead.most, total.count);
+  }
   if (lead.has_offset && lead.of_shard && innermost<LossScope>() != nullptr) {
     warn(
         Warning::unknown_count,

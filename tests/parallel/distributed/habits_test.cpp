@@ -131,6 +131,11 @@ TEST_CASE("counts that are equal by chance, and counts in other spellings, are e
               [](In out, In y) { return cross_entropy(logits(out), y.flatten(), {.label_smoothing = 0.1}); });
   check_exact("nll_loss", [](In out, In y) { return nll_loss(log_softmax(logits(out), 1), y.flatten()); });
   check_exact("a count by item()", [](In out, In y) { return sum(errors(out) * mask_of(y)) / sum(y >= 0).item(); });
+  check_exact("a count by item(), with a guard",
+              [](In out, In y) { return sum(errors(out) * mask_of(y)) / (sum(y >= 0).item() + 1e-6); });
+  check_exact("an upper bound that the count stays under",
+              [](In out, In y) { return sum(errors(out) * mask_of(y)) / clamp(sum(mask_of(y)), 1, 1000); });
+  check_exact("copies of a mean", [](In out, In /*y*/) { return sum(mean(out * out).expand({3})); });
   check_exact("the size of a selection", [](In out, In y) {
     const Tensor chosen = errors(out)[y >= 0];
     return sum(chosen) / chosen.size(0);
@@ -165,6 +170,7 @@ TEST_CASE("rows that meet other rows warn") {
   check_told("a reshape in place of a transpose", "reshape", [](In out, In /*y*/) {
     return mean(amax(out.narrow(1, 0, 3).reshape({3, out.size(0)}), 1));
   });
+  check_told("a diagonal", "across the rows", [](In out, In /*y*/) { return mean(pow(diagonal(out), 2)); });
   check_told("a statistic as a mask", warning,
              [](In out, In /*y*/) { return mean(where(out > mean(out).detach(), out, 0.0)); });
   check_told("a statistic as the classes", warning,
@@ -196,6 +202,13 @@ TEST_CASE("factors and divisors that are no count of the shard warn") {
 
     const Tensor rows = full({}, job.own(job.x).size(0), f64);
     if (group.device().is_cpu()) CHECK_ERROR((mean(job.output()) * rows).backward(), "factor that differs");
+    const auto bounded = [&] { return sum(job.output()) / clamp(sum(mask_of(job.own(job.y))), 1, 30); };
+    if (group.device().is_cpu()) CHECK_ERROR(bounded().backward(), "upper bound of 30");
+    const auto shuffled = [&] {
+      const Tensor out = job.output();
+      return mean(out * out[roll(arange(out.size(0)), 1).to(out.device())]);
+    };
+    if (group.device().is_cpu()) CHECK_ERROR(shuffled().backward(), "another order");
     const Tensor input = job.own(job.x).clone().requires_grad_();
     mean(pow(job.ddp(input), 2)).backward();
     CHECK_ERROR(mean(job.ddp(input.grad() / stddev(input.grad()))).backward(), "nonlinear_mean");
@@ -316,7 +329,13 @@ TEST_CASE("ranks warn if they load the same rows, draw the same noise or are in 
     Job job(group);
     const Tensor x = job.own(job.x);
     CHECK_ERROR(mean(job.ddp(x + randn_like(x))).backward(), "the same noise");
+    const auto by_shape = [&] {
+      for (int step = 0; step < 4; ++step) mean(job.ddp(x + randn({8, 3}, f64))).backward();
+    };
+    CHECK_ERROR(by_shape(), "the same noise");
+    for (int step = 0; step < 4; ++step) mean(job.ddp(job.own(randn({16, 3}, f64)))).backward();
     manual_seed(group.rank());
+    by_shape();
     mean(job.ddp(x + randn_like(x))).backward();
     job.model.train(group.rank() == 1);
     CHECK_ERROR(mean(job.output()).backward(), "train() on rank 1 but in eval() on rank 0");
