@@ -77,6 +77,7 @@ struct BatchMark {
   int inner_dim = -1;           // which dimension that is; -1 if that is not known, and -2 if it may be several
   bool is_cut = false;          // a strategy chose the shard's rows, so the program cannot know their places
   bool over_rows = false;       // the op that made it divided by the rows
+  std::uint16_t width = 0;      // of a mean behind it, if that may be the length of the shard's longest row
   std::int64_t first_row = -1;  // if it holds only some of the shard's rows, picked by their place
   std::uint64_t unseen = 0;     // a hash of the tensors from outside that may have mixed the rows: see unseen.h
   bool is_shard() const { return place >= row; }

@@ -2,6 +2,7 @@
 #include <array>
 #include "engine/autograd/formula.h"
 #include "engine/autograd/gradient_use.h"
+#include "engine/autograd/unseen.h"
 #include "ops/convert.h"
 #include "ops/math.h"
 #include "ops/numbers.h"
@@ -327,6 +328,7 @@ Tensor& Tensor::operator/=(Scalar other) {
   require(is_floating(dtype()),
           "operator/=: the result is float32, which a tensor of {} cannot hold. Write x = x / {}.", dtype(),
           other.as<double>());
+  note_divisor(other.as<double>(), *this);
   return update("operator/=", "x = x / y", functor::Divide{}, *this, other);
 }
 

@@ -95,6 +95,9 @@ Tensor operator*(const Tensor& input, Scalar value) {
   BatchMark& batch = impl(out).batch;
   batch.over_rows =
       impl(x).batch.over_rows || std::abs(value.as<double>() * static_cast<double>(batch.rows) - 1) < 1e-9;
+  // A row times 0 only ties the graph together.
+  if (value.as<double>() == 0 && out.dim() > 0 && batch.first_row == 0 && batch.rows > 1 && is_one_row(out))
+    batch = {BatchMark::whole};
   return is_followed(input) ? linear_in(out, input, scaled, {unread(x), value.as<double>()}) : out;
 }
 Tensor operator*(Scalar value, const Tensor& x) { return x * value; }
@@ -103,6 +106,7 @@ Tensor operator/(const Tensor& input, Scalar value) {
   const Op op("divide", input);
   const Tensor x = is_floating(input.dtype()) ? input : input.to(DType::float32);
   const auto number = value.as<double>();
+  note_divisor(number, x);
   // A count may be 0, on a shard with no items. No gradient arrives there, and 0 / 0 must not make one.
   const bool no_items = x.dim() == 0 && number == 0;
   Tensor out = differentiable(op.record(apply(op, functor::Divide{}, x, value), {x}, [=](const Tensor& grad) {

@@ -88,16 +88,19 @@ Tensor added(const char* name, const Tensor& x, const Tensor& indices, const Ten
       }));
 }
 
+bool are_distinct(std::vector<std::int64_t> places) {
+  std::ranges::sort(places);
+  return std::ranges::adjacent_find(places) == places.end();
+}
+
 // Whether the indices put all of a shard's rows in another order. Those on a GPU are not read.
 bool shuffles_rows(const Tensor& x, int dim, const Tensor& indices) {
   const BatchMark& batch = impl(x).batch;
   if (dim != batch.dim() || x.size(dim) != batch.rows || indices.numel() != batch.rows || !indices.device().is_cpu() ||
       depends_on_shard(indices) || in_wrapped_forward())
     return false;
-  auto places = indices.to_vector<std::int64_t>();
-  if (std::ranges::is_sorted(places)) return false;
-  std::ranges::sort(places);
-  return std::ranges::adjacent_find(places) == places.end();
+  const auto places = indices.to_vector<std::int64_t>();
+  return !std::ranges::is_sorted(places) && are_distinct(places);
 }
 
 Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const Shape& shape, bool each,
@@ -130,13 +133,21 @@ void require_addable(const Op& op, const Tensor& x, const Tensor& source) {
       x.dtype(), source.dtype());
 }
 
+// Whether the sums are each one row's own: of the nodes of its graph, or of its tokens that an expert has had.
+bool keeps_rows_apart(const Tensor& x, const Tensor& indices, const Tensor& source, Picking how) {
+  const BatchMark& batch = impl(source).batch;
+  if (how.each || !batch.is_cut || batch.rows == 0 || x.size(how.dim) % batch.rows != 0) return false;
+  if (!depends_on_shard(indices)) return x.size(how.dim) == batch.rows;
+  return x.size(how.dim) > batch.rows && !x.device().is_meta() && are_distinct(indices.to_vector<std::int64_t>());
+}
+
 // Sums of a shard's rows by class, say, are not the whole batch's.
 Tensor sums_by_index(const Op& op, const Tensor& x, const Tensor& indices, const Tensor& source, Picking how) {
   Tensor out = added(op.name(), x, indices, source, how);
   if (formula_of(indices) != nullptr) follow_all(op.name(), out, {x, source, indices});
   if (how.dim == 0) mark_reduced(out, indices);
   const bool of_rows = how.dim == impl(source).batch.dim() || impl(indices).batch.dim() == (how.each ? how.dim : 0);
-  if (of_rows && !in_wrapped_forward() && !depends_on_shard(x))
+  if (of_rows && !in_wrapped_forward() && !depends_on_shard(x) && !keeps_rows_apart(x, indices, source, how))
     mark_across_rows(out, depends_on_shard(source) ? source : indices, op.name());
   return out;
 }

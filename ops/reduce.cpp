@@ -5,6 +5,7 @@
 #include <bitset>
 
 #include "engine/autograd/formula.h"
+#include "engine/autograd/unseen.h"
 #include "engine/runtime/warn.h"
 #include "ops/math.h"
 #include "ops/op.h"
@@ -205,6 +206,7 @@ Tensor mean_as(Result result, const Tensor& x, const Dims& dims, bool keepdim) {
     mark_mean(out, x, count);
     return out;
   }
+  if (const std::uint16_t width = width_of_mean(x, plan.reduced)) impl(out).batch.width = width;
   linear_in(out, x, [=](const Tensor& terms) { return mean_as(result, terms, dims, keepdim); });
   if (const Formula* inner = formula_of(x); inner != nullptr && inner->count && formula_of(out) != nullptr) {
     Count nested = *inner->count;  // a mean of means over the batch has the product of their counts

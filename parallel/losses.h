@@ -58,6 +58,7 @@ class LossJoin {
   // Micro-batches run backward before the later ones have run forward, so their counts are needed beforehand.
   // ask(i) calls the criterion with the target of micro-batch i and a placeholder output.
   void plan(int micro_batches, const std::function<ShardLoss(int)>& ask);
+  [[noreturn]] void fail_when_empty(const std::exception& error) const;
   // The part of one micro-batch, after plan().
   Tensor part_of(int micro_batch, const std::vector<ShardLoss>& shards);
   // backward() of such a part, which is weighted already. Gives the sum of the parts so far.
@@ -104,8 +105,14 @@ Tensor accumulate(LossJoin& join, const F& criterion, const Input& input, const 
   };
   Tensor total;
   for (int index = 0; index == 0 || index < count; ++index) {
-    const auto batch = micro_batch(index).first;
-    const std::vector<ShardLoss> losses = losses_of(index, std::get<0>(batch), std::get<1>(batch), show_output);
+    const auto [batch, rows] = micro_batch(index);
+    std::vector<ShardLoss> losses;
+    try {
+      losses = losses_of(index, std::get<0>(batch), std::get<1>(batch), show_output);
+    } catch (const Error& error) {
+      if (rows == 0 && count > 1) join.fail_when_empty(error);
+      throw;
+    }
     if (index == 0) join.plan(count, std::exchange(ask, [](int) { return ShardLoss{}; }));
     total = join.backward(join.part_of(index, losses));
   }

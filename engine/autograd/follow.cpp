@@ -44,6 +44,7 @@ struct Inputs {
     }
     if (own.is_shard() && before.is_shard() && own.first_row != before.first_row) batch.first_row = -1;
     batch.unseen = before.unseen | own.unseen;
+    batch.width = std::max(before.width, own.width);
     batch.over_rows = false;
   }
 
@@ -123,7 +124,7 @@ void mark_joined(const Tensor& total, const Formula* own, bool is_mean) {
   if (own == nullptr || total.requires_grad() || total.numel() != 1 || !own->count) return;
   if (own->count->kind != Count::Kind::sum || own->count->scale != 1) return;
   amend(total, Formula(), [&](Formula& formula) {
-    formula.count = Count{};
+    formula.count = Count{.of_ranks = true};
     formula.is_sum = true;
     formula.is_joined = !is_mean;
   });

@@ -27,7 +27,7 @@ std::int64_t reduced_rows_of(const Tensor& tensor) {
 
 // Inside a strategy's call every shard is marked, so what is not is of the weights.
 bool may_be_of_shard(const Tensor& tensor, std::int64_t rows) {
-  return tensor.defined() && rows > 1 && reduced_rows_of(tensor) == rows && !task_context().scope;
+  return tensor.defined() && rows > 0 && reduced_rows_of(tensor) == rows && !task_context().scope;
 }
 
 Formula::~Formula() {
@@ -68,6 +68,7 @@ Tensor as_shard(const Tensor& tensor, int dim, bool is_cut) {
   const int own_dim = wrap_dim("shard", dim, tensor.shape());
   impl(shard).batch = {own_dim == 0 ? BatchMark::first : BatchMark::inner, tensor.size(dim), own_dim, is_cut};
   impl(shard).batch.unseen = impl(tensor).batch.unseen;
+  impl(shard).batch.width = impl(tensor).batch.width;
   if (!is_of_shard(formula_of(shard))) impl(shard).formula = nullptr;
   return shard;
 }
@@ -115,6 +116,9 @@ void mark_term(const Tensor& out, const Tensor& x, Count count) {
   count.of_statistic = x.dim() > 0 && x.size(0) > 1 && impl(x).reduced_rows == x.size(0);
   if (const int dim = std::max(batch.dim(), 0); dim < x.dim()) count.length = static_cast<double>(x.size(dim));
   count.is_cut = batch.is_cut;
+  const bool is_plain_mean = !formula->is_sum && !count.tensor.defined();
+  count.width =
+      std::max(batch.width, is_plain_mean ? width_of_mean(x, std::bitset<Shape::max_size>().set()) : std::uint16_t{0});
   count.unseen |= impl(out).batch.unseen | batch.unseen;
   if (task_context().reads.rows == formula->rows) count.numbers = task_context().reads.numbers;
   formula->of_one_row = one_row;

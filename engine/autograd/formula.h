@@ -28,12 +28,14 @@ struct Count {
   double number = 1;
   Tensor tensor{};         // a scalar that stays on its device
   bool of_shard = false;   // `tensor` was computed from a tensor that is marked as a shard
-  bool is_joined = false;  // `tensor` is a sum over all shards
+  bool is_joined = false;  // it is a sum over all shards
+  bool of_ranks = false;   // the term itself has been all-reduced
 
   // A guard against a count of 0 applies once to the whole batch, and not to each shard.
   Tensor unclamped{};      // if `tensor` is clamp(unclamped, 1, ...)
   double added = 0;        // if it is a sum plus this small number
   double most = INFINITY;  // the upper bound of that clamp
+  double excess = 0;       // the part of `number` that such a clamp added before item()
 
   double shift = 0;   // if it is a sum plus any other number
   double offset = 0;  // a constant that was added to the sum above the line
@@ -43,12 +45,14 @@ struct Count {
   double elements = 0;           // that were reduced
   double length = 0;             // their size along the batch
   double divisor = 0;            // a part of `number` that could count the shard's items; its rows, for `elements`
+  double read = 0;               // the last sum that the program had read from the shard
   bool is_own = false;           // the divisor is known to count this shard's items
   bool stands_for_none = false;  // `number` is a 1, as from std::max, where the program has counted less
 
   // What was reduced.
   std::uint64_t numbers = 0, unseen = 0;  // hashes: see unseen.h
-  bool is_cut = false;                    // as in BatchMark
+  std::uint16_t width = 0;                // as in BatchMark
+  bool is_cut = false;                    // likewise
   bool of_weights = false;                // it has no data in it
   bool of_statistic = false;              // it had met a statistic of its own rows, as y - mean(y) has
   bool by_loop = false;                   // the program has added the rows up one by one

@@ -15,11 +15,11 @@ bool mixes_shard_and_weights(const Formula& formula) {
 }
 
 // The sum that the program has read with item(), if the number is that or that plus a guard.
-std::optional<double> read_as(const Reads& reads, double number, std::optional<std::int64_t> rows = {}) {
+const Reads::Sum* read_as(const Reads& reads, double number, std::optional<std::int64_t> rows = {}) {
   const auto* found = std::ranges::find_if(reads.sums, [&](const Reads::Sum& sum) {
-    return sum.rows != 0 && std::abs(sum.value - number) <= 1e-4 && sum.rows == rows.value_or(sum.rows);
+    return std::abs(sum.value - number) <= 1e-4 && (rows ? sum.rows == *rows || sum.rows < 0 : sum.rows > 0);
   });
-  return found == reads.sums.end() ? std::nullopt : std::optional(found->value);
+  return found == reads.sums.end() ? nullptr : found;
 }
 
 // `count` is of a sum over `rows` rows, which is now divided by this number.
@@ -30,14 +30,22 @@ void divide_count(Count& count, double number, std::int64_t rows) {
   count.stands_for_none = count.number == 1 && reads.counted_none;
   if (number >= shards && number == std::floor(number) && count.divisor != shards)
     count.divisor = number == count.elements ? shards : number;
-  const std::optional<double> read = read_as(reads, number, rows);
-  if (read && number > *read && !count.tensor.defined()) count.added = 1 - (*read / number);
-  const bool is_own = read || number == count.elements || number == count.length;
+  const Reads::Sum* read = read_as(reads, number, rows);
+  if (read != nullptr && number != 0 && !count.tensor.defined()) {
+    count.added = std::max(0.0, 1 - (read->value / number));
+    count.excess = read->excess / number;
+    count.most = read->most / number;
+    count.is_joined = read->is_joined;
+  }
+  const Reads::Sum& latest = reads.sums[(reads.sum_count - 1) % reads.sums.size()];
+  if (latest.rows == rows && number != std::floor(number)) count.read = latest.value;
+  const bool plus_rows = rows > 1 && read_as(reads, number - shards, rows) != nullptr;
+  const bool is_own = read != nullptr || plus_rows || number == count.elements || number == count.length;
   count.is_own = count.is_own || is_own;
-  if (!is_own && std::fmod(number, shards) != 0 && read_as(reads, number - 1, rows)) count.shift = 1;
+  if (!is_own && std::fmod(number, shards) != 0 && read_as(reads, number - 1, rows) != nullptr) count.shift = 1;
   const LossScope* scope = innermost<LossScope>();
   if (is_own || !count.is_cut || scope == nullptr || scope->counting || number <= shards ||
-      std::fmod(number, shards) == 0 || !read_as(scope->before, number))
+      std::fmod(number, shards) == 0 || read_as(scope->before, number) == nullptr)
     return;
   warn(Warning::unknown_count,
        "divide: the criterion divides one shard's sum by {}, which the program has counted before the batch was cut. "
@@ -59,7 +67,7 @@ void mark_bounded(const Tensor& out, const Tensor& x, double most) {
       out.requires_grad())
     return;
   amend(out, made != nullptr ? *made : Formula(), [&](Formula& formula) {
-    if (made == nullptr) formula.count = Count{};
+    if (made == nullptr) formula.count = Count{.of_ranks = sum->count && sum->count->of_ranks};
     formula.rows = sum->rows;
     formula.of_one_row = sum->of_one_row;
     formula.unclamped = copy_of(x);  // the user may go on to all-reduce it for a log

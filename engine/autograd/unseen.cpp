@@ -4,6 +4,7 @@
 
 #include "engine/autograd/formula.h"
 #include "engine/copy.h"
+#include "engine/runtime/warn.h"
 
 namespace shoal::detail {
 namespace {
@@ -11,6 +12,13 @@ namespace {
 Noise::Draw next_draw(const Shape& shape) {
   const Generator& state = generator();
   return {shape[0], count_elements(shape), (state.key * 31 + state.offset) * 31 + state.forks + 1};
+}
+
+// item(), unnoted.
+double value_of(const Tensor& tensor) {
+  double value = 0;
+  to_host(&value, DType::float64, tensor);
+  return value;
 }
 
 }  // namespace
@@ -22,11 +30,20 @@ void note_read(const Tensor& tensor, double value) {
   const bool of_targets = formula != nullptr && scope != nullptr && scope->counting;  // which are not marked there
   const std::int64_t rows = of_shard || of_targets ? formula->rows : impl(tensor).reduced_rows;
   Reads& reads = task_context().reads;
-  if (rows == 0 || (of_shard && reads.after_loss && !task_context().scope)) return;  // the second is for a log
+  const bool of_ranks = formula != nullptr && formula->count && formula->count->of_ranks;
+  if ((rows == 0 && !of_ranks) || (of_shard && reads.after_loss && !task_context().scope))
+    return;  // the second is for a log
+  const bool is_clamped = formula != nullptr && formula->unclamped.defined();
+  const bool is_sum = is_clamped || (formula != nullptr && formula->is_sum);
+  if (is_sum) {
+    const double excess = is_clamped && !of_ranks ? value - value_of(formula->unclamped) : 0;
+    reads.sums[reads.sum_count++ % reads.sums.size()] = {value, of_ranks ? -1 : rows, excess,
+                                                         of_ranks ? INFINITY : formula->most, formula->is_joined};
+  }
+  if (of_ranks) return;
   reads.rows = rows;
-  const bool is_sum = formula != nullptr && formula->is_sum;
   reads.counted_none = is_sum && value < 1;
-  if (is_sum) reads.sums[reads.sum_count++ % reads.sums.size()] = {value, rows};
+  if (!is_sum) reads.extreme = value;
 }
 
 void note_number(double number, const Tensor& x) {
@@ -36,6 +53,28 @@ void note_number(double number, const Tensor& x) {
   // A short decimal is a constant, though perhaps in a branch that other shards do not take.
   if (std::abs(number * 100 - std::round(number * 100)) > 1e-9)
     reads.numbers = reads.numbers * 31 + std::hash<double>()(number);
+}
+
+void note_divisor(double number, const Tensor& x) {
+  const std::int64_t rows = task_context().reads.summed_rows;
+  if (rows <= 1 || number != static_cast<double>(rows) || impl(x).storage->role != Role::gradient) return;
+  warn(Warning::unknown_count,
+       "divide: a gradient that is summed over all ranks' rows is divided by {}, which is this rank's rows alone, so "
+       "the "
+       "result is not one device's. Take a mean as the loss, or divide by the rows of the whole batch.",
+       rows);
+}
+
+std::uint16_t width_of_mean(const Tensor& x, std::bitset<Shape::max_size> dims) {
+  const Reads& reads = task_context().reads;
+  const BatchMark& batch = impl(x).batch;
+  if (reads.extreme <= 1 || batch.dim() < 0) return 0;
+  for (int dim = 0; dim < x.dim(); ++dim) {
+    const double size = reads.extreme * static_cast<double>(dim == batch.dim() ? batch.rows : 1);
+    if (dims[dim] && size != 0 && static_cast<double>(x.size(dim)) == size)
+      return static_cast<std::uint16_t>(static_cast<std::int64_t>(reads.extreme));
+  }
+  return 0;
 }
 
 void note_noise(const Tensor& like) {

@@ -3,6 +3,8 @@
 // such a value meets the rows it is hashed, and the shards compare the hashes along with their counts.
 #pragma once
 
+#include <bitset>
+
 #include "engine/tensor_impl.h"
 
 namespace shoal::detail {
@@ -11,6 +13,11 @@ namespace shoal::detail {
 void note_read(const Tensor& tensor, double value);
 // An op combines the elements of `x` with this number. With no `x`, the number becomes a tensor.
 void note_number(double number, const Tensor& x = {});
+// `x` is about to be divided by this number, which warns if that is a sum of gradients over the rank's own rows.
+void note_divisor(double number, const Tensor& x);
+// The length of the shard's longest row, if the program has read that and a mean of `x` over `dims` runs along it; or
+// 0.
+std::uint16_t width_of_mean(const Tensor& x, std::bitset<Shape::max_size> dims);
 // Random numbers are about to be drawn, one for each element of `like`, or of this shape.
 void note_noise(const Tensor& like);
 void note_noise(const Shape& shape);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <memory>
 #include <utility>
@@ -33,14 +34,18 @@ class Scope {
 struct Reads {
   struct Sum {
     double value = 0;
-    std::int64_t rows = 0;
+    std::int64_t rows = 0;               // -1 if it is of all ranks' rows
+    double excess = 0, most = INFINITY;  // what a clamp has added to it, and the clamp's upper bound
+    bool is_joined = false;
   };
   std::int64_t rows = 0;      // behind the latest; 0 if there is none
   std::uint64_t numbers = 0;  // a hash of those that the task has applied to rows since the first
   std::array<Sum, 4> sums{};  // the latest that are sums, and so may be counts
   std::size_t sum_count = 0;
-  bool counted_none = false;  // the latest was a sum below 1
-  bool after_loss = false;    // no forward pass has begun since that loss
+  double extreme = 0;            // the latest that is no sum, and so may be the length of the longest row
+  std::int64_t summed_rows = 0;  // this rank's, if the last pass added up the ranks' sums
+  bool counted_none = false;     // the latest was a sum below 1
+  bool after_loss = false;       // no forward pass has begun since that loss
 };
 
 // The noise that a task has drawn, perhaps for its rows, since a rank's last backward pass.

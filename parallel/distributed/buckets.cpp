@@ -69,6 +69,7 @@ std::function<Pending()> Buckets::pack(std::size_t index) {
     if (listening()) names.append(names.empty() ? "" : ", ").append(parameters_[i].name);
   }
   copy_each(places, gradients);
+  report_role(flat, Role::gradient);
   for (std::size_t i = bucket.first; i < bucket.end; ++i) {
     const Tensor& weight = parameters_[i].tensor;
     weight.set_grad(weight.device() == flat.device() ? places[i - bucket.first] : Tensor());

@@ -26,11 +26,11 @@ void Forecast::check(int micro_batch, std::span<const Tally> shards) {
     if (holds) warn_if_shared(shards[0].terms[k], k);
     if (holds) compare_with_first(shards[0].terms[k], k);
     if (!holds || term.on_gpu) continue;
-    if (term.rule == Tally::Rule::divided && term.of_shard) holds = (term.count == 0) == (count == 0);
+    const double expected = term.count - term.excess;
+    if (term.rule == Tally::Rule::divided && term.of_shard) holds = (expected == 0) == (count == 0);
     const bool counts = term.rule == Tally::Rule::by_count || term.rule == Tally::Rule::if_unequal ||
                         (term.rule == Tally::Rule::divided && shards[0].terms[k].is_own);
     if (!counts || !term.of_shard) continue;
-    const double expected = term.count - term.excess;
     if (factors_[k] == 0 && expected != 0) factors_[k] = count / expected;
     holds = holds && std::abs(count - factors_[k] * expected) <= 1e-5 * std::abs(count);
   }
@@ -77,8 +77,10 @@ void Forecast::warn_if_by_own_rows() const {
 
 void Forecast::warn_of_unknown_counts() const {
   warn(Warning::unknown_count,
-       "{}: a count of the loss depends on the model's output, so it is not known before the first backward pass, "
-       "and the micro-batches are weighted wrongly. Take every mean in the criterion, with counts that the targets "
+       "{}: the terms of the loss differ between micro-batches, or a count depends on the model's output, so the "
+       "counts are not known before the first backward pass "
+       "and the micro-batches are weighted wrongly. Take the same means in every call of the criterion, with counts "
+       "that the targets "
        "decide.",
        operation_);
 }

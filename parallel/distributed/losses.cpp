@@ -145,6 +145,8 @@ void LossJoin::plan(int micro_batches, const std::function<ShardLoss(int)>& ask)
       const Tally& tally = state.forecast.tallies.emplace_back(Terms(asked.loss, asked.count, state.reduction).tally());
       state.counts_unknown = state.counts_unknown || std::ranges::any_of(tally.terms, &Tally::Term::count_is_of_shard);
     } catch (const std::exception& error) {
+      if (state.group && std::ssize(state.forecast.rows) == i + 1 && state.forecast.rows.back() == 0)
+        fail_when_empty(error);
       // The counts are then taken to follow the rows, which only a lone process can check.
       require(!state.group && std::ssize(state.forecast.rows) == i + 1,
               "{}: asked for its counts beforehand, with an output of zeros, the criterion failed. Pass it as "
@@ -168,6 +170,13 @@ void LossJoin::plan(int micro_batches, const std::function<ShardLoss(int)>& ask)
     if (state.group) state.forecast.warn_if_by_own_rows();
   }
   if (state.counts_unknown) state.forecast.warn_of_unknown_counts();
+}
+
+void LossJoin::fail_when_empty(const std::exception& error) const {
+  fail(
+      "{}: this rank has fewer rows than micro-batches, and the model or the criterion failed on an empty one. Use "
+      "fewer micro-batches, or drop_last. It said: {}",
+      state_->operation, error.what());
 }
 
 Tensor LossJoin::part_of(int micro_batch, const std::vector<ShardLoss>& shards) {

@@ -122,6 +122,11 @@ bool is_sum_of_output(const Root& root) {
          formula_of(root.tensor)->count;
 }
 
+bool is_sum(const Tensor& loss) {
+  const Formula* formula = formula_of(loss);
+  return formula != nullptr && formula->count && formula->count->kind >= Count::Kind::sum && formula->count->scale == 1;
+}
+
 // losses.backward(ones_like(losses)) is sum(losses).backward().
 bool sums_by_seed(const Root& root) {
   return root.tensor.defined() && root.tensor.dim() > 0 && impl(root.tensor).batch.is_shard() &&
@@ -199,6 +204,7 @@ class RankPass final : public PassObserver {
     survey_.warn_of_layers();
     registry_->consistency().compare(fingerprints);
     if (terms) weigh(roots, *terms, shares_of("backward", {&tally, 1}, &group, tallies)[0]);
+    if (ranks > 1 && is_sum(roots[0].tensor)) task_context().reads.summed_rows = survey_.calls.rows;
     prepare_buckets(contributed, uses);
   }
 

@@ -39,12 +39,14 @@ void set_count(Tally::Term& term, const Count& count) {
   term.is_joined = count.is_joined;
   term.is_own = count.is_own;
   term.shift = count.shift;
+  term.read = count.read;
   if (count.number > 0) term.most = count.most * count.number;
   term.has_offset = count.offset > 1e-4;
-  term.hashes = {count.numbers, count.unseen};
+  term.hashes = {.numbers = count.numbers, .tensors = count.unseen, .width = count.width};
   term.count_is_tensor = count.tensor.defined();
   term.count_is_of_shard = count.of_shard;
-  term.excess = term.added = count.added * count.number;
+  term.added = count.added * count.number;
+  term.excess = term.added + count.excess * count.number;
   if (!count.tensor.defined() || count.number == 0) return;
   const Tensor &tensor = count.tensor, &unclamped = count.unclamped;
   if (tensor.device().is_cpu() || (term.rule == Rule::divided && !tensor.device().is_meta())) {
@@ -70,7 +72,9 @@ void set_count(Tally::Term& term, const Count& count) {
 
 // In max(count, 1), a 1 may stand for no items. Then nothing has been summed.
 bool has_no_items(const Tally::Term& term, const Count& count, const Tensor& value) {
-  if (term.count != 1 || term.on_gpu || (term.rule != Rule::divided && term.rule != Rule::if_unequal)) return false;
+  if (term.count != 1 || count.excess != 0 || term.on_gpu ||
+      (term.rule != Rule::divided && term.rule != Rule::if_unequal))
+    return false;
   if (term.rows == 0 || count.elements == 0) return true;
   if ((term.rows == 1 || count.elements == 1) && !count.stands_for_none) return false;
   if (const LossScope* scope = innermost<LossScope>(); scope != nullptr && scope->counting)
@@ -241,7 +245,7 @@ void Terms::add(const Tensor& tensor, bool is_root, Outer outer) {
   }
   if (formula->count->stands_for_none && term.rule == Rule::divided && term.rows > 1 && tensor.numel() == 1 &&
       constant_of(tensor).item() != 0)
-    tally_.nonlinear = "dividing by 1 in place of a count of 0 (clamp the count while it is a tensor)";
+    tally_.nonlinear = "dividing by 1 in place of a count of 0 (write clamp_min(count, 1) before item())";
   if (term.rule == Rule::undivided && formula->may_be_mean) term.divisor = term.count;
 }
 

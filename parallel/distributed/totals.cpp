@@ -16,7 +16,8 @@ void check_divisor(const char* operation, const Term& lead, const Total& total, 
                                                      : total.same_counts && !total.same_rows)) {
     warn(Warning::unknown_count,
          "{}: the loss has a sum over the rows that nothing divides. It is weighted as a mean is, so the result is not "
-         "one device's. Divide it by the shard's own size(0). If its sums are meant to add up, give the wrapper "
+         "one device's. Divide it by the shard's own size(0), in a step of its own. If its sums are meant to add up, "
+         "give the wrapper "
          "{{.reduction = Reduction::sum}}.",
          operation);
   }
@@ -25,9 +26,10 @@ void check_divisor(const char* operation, const Term& lead, const Total& total, 
       !total.over_rows && !total.all_own && total.rule != Rule::unweighted &&
       (lead.divisor == 0 || !total.same_rows || is_whole_batch)) {
     warn(Warning::unknown_count,
-         "{}: the loss divides a sum by {} on every shard, of which one has {} of the {} rows. That is no count of a "
-         "shard's items, so the result is not one device's. Divide by the shard's own count, or take mean().",
-         operation, lead.count, lead.rows, total.rows);
+         "{}: the loss divides a sum by {:g} on every shard. Unless that counts each shard's own items, the result is "
+         "not "
+         "one device's. Take mean(), or divide by the shard's own count in a step of its own, apart from any constant.",
+         operation, lead.count);
   }
   if (lead.is_joined && lead.of_shard && std::abs(lead.scale) != static_cast<double>(shards)) {
     warn(Warning::unknown_count,
@@ -48,11 +50,10 @@ void check_divisor(const char* operation, const Term& lead, const Total& total, 
          operation, lead.most, total.count);
   }
   if (lead.has_offset && lead.of_shard && innermost<LossScope>() != nullptr) {
-    warn(
-        Warning::unknown_count,
-        "{}: the loss adds a constant to a sum before it divides that, and so has it once for each shard. The gradient "
-        "is one device's, but the value is not.",
-        operation);
+    warn(Warning::unknown_count,
+         "{}: the loss adds a constant to a sum before it divides that, and so has it once for each shard. The result "
+         "is not one device's. Apply it to the result of loss(), or gather the rows first.",
+         operation);
   }
 }
 
@@ -77,8 +78,8 @@ void check_factor(const char* operation, const Term& lead, const Total& total) {
   if (is_mean && lead.of_shard && lead.times_rows && total.same_rows && lead.rows > 5 && lead.rows % 5 != 0 &&
       std::abs(lead.scale) != total.rows) {
     warn(Warning::unknown_count,
-         "{}: the loss is multiplied by {}, which is the number of a shard's rows, so the result is not one device's. "
-         "Multiply it by the {} rows of the whole batch.",
+         "{}: the loss is multiplied by {}. If that stands for a shard's rows, the result is not one device's: "
+         "multiply it by the {} rows of the whole batch. If it is a constant, all is well.",
          operation, lead.rows, total.rows);
   }
   if ((is_mean || total.rule == Rule::unweighted) && !total.same_scales &&
@@ -104,6 +105,24 @@ void check_penalty(const char* operation, std::span<const Tally* const> all, std
          "Divide it by the size of the whole batch.",
          operation, lead.count);
   }
+}
+
+// A fraction that has been computed from a count is a count too only if it is a multiple of that, or of the rows.
+void check_derived(const char* operation, std::span<const Tally* const> all, std::size_t k, const Total& total) {
+  const Term& lead = all[0]->terms[k];
+  if (lead.rule != Rule::divided || lead.read == 0 || lead.is_own || total.same_counts) return;
+  const auto follows = [&](auto member) {
+    return std::ranges::all_of(all, [&](const Tally* shard) {
+      const Term& term = shard->terms[k];
+      const double expected = lead.count * static_cast<double>(term.*member) / static_cast<double>(lead.*member);
+      return term.read == 0 || std::abs(term.count - expected) <= 1e-5 * std::abs(expected);
+    });
+  };
+  if (follows(&Term::read) || follows(&Term::rows)) return;
+  warn(Warning::unknown_count,
+       "{}: the program counts {:g} items on one shard, and divides its sum by {:g}. If that is a running average or a "
+       "root of the count, the result is not one device's. Divide by the count itself.",
+       operation, lead.read, lead.count);
 }
 
 void check_end_row(const char* operation, std::span<const Tally* const> all, std::size_t k) {
@@ -140,7 +159,7 @@ Total total_of(const char* operation, std::span<const Tally* const> shards, std:
     const double per_row = term.scale * static_cast<double>(term.rows) / (lead.scale * static_cast<double>(lead.rows));
     total.over_rows = total.over_rows && term.over_rows && std::abs(per_row - 1) < 1e-9;
     compare_hashes(operation, hashes, term);
-    total.by_rows = total.by_rows && (term.may_be_one || term.count == static_cast<double>(term.rows));
+    total.by_rows = total.by_rows && (term.may_be_one || term.count - term.excess == static_cast<double>(term.rows));
     total.all_own = total.all_own && term.is_own;
     total.same_shifts = total.same_shifts && term.shift == lead.shift;
   }
@@ -150,6 +169,7 @@ Total total_of(const char* operation, std::span<const Tally* const> shards, std:
   check_divisor(operation, lead, total, shards.size());
   check_penalty(operation, shards, k, total);
   check_factor(operation, lead, total);
+  check_derived(operation, shards, k, total);
   check_end_row(operation, shards, k);
   const bool are_counts = (!total.same_counts || total.all_own) && !total.by_rows && std::isfinite(total.count);
   if (total.rule == Rule::if_unequal || total.rule == Rule::divided || total.rule == Rule::undivided)
@@ -186,6 +206,13 @@ void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Ter
          "before it is cut, or after all_gather().",
          operation);
   }
+  if (differs(seen.width, term.hashes.width)) {
+    warn(Warning::unknown_count,
+         "{}: a mean runs over the length of each shard's longest row, {} on one and {} on another. One device would "
+         "have more "
+         "padding in it, so the result is not one device's. Leave the padding out of the mean with a mask.",
+         operation, seen.width, term.hashes.width);
+  }
   if (differs(seen.factors, term.hashes.factors)) warn_of_factor(operation);
   if (differs(seen.bare, term.hashes.bare)) {
     warn(Warning::unknown_count,
@@ -200,6 +227,11 @@ void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Ter
          "first.",
          operation);
   }
+}
+
+void compare_widths(const char* operation, std::span<const Tensor> parts) {
+  Tally::Hashes seen;
+  for (const Tensor& part : parts) compare_hashes(operation, seen, {{.hashes = {.width = impl(part).batch.width}}});
 }
 
 }  // namespace shoal::detail

@@ -1,6 +1,7 @@
 // Scatter and gather for all the tensors in a call's arguments and result.
 #include "engine/autograd/formula.h"
 #include "engine/runtime/warn.h"
+#include "parallel/distributed/shares.h"
 #include "parallel/replicas/call.h"
 #include "parallel/steps.h"
 
@@ -132,6 +133,7 @@ void gather_tensors(const std::vector<std::vector<TensorArgument>>& results,
     const Tensor& joined = *results[0][k].tensor = parallel::gather(parts, output_device, dim);
     if (parts.size() == 1) continue;
     warn_if_nonlinear("gather", joined);
+    compare_widths("gather", parts);
     warn_unless_rows(parts[0], first_rows, dim);
     set_batch(joined, outer);
   }

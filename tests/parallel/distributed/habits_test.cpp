@@ -136,6 +136,13 @@ TEST_CASE("counts that are equal by chance, and counts in other spellings, are e
   check_exact("an upper bound that the count stays under",
               [](In out, In y) { return sum(errors(out) * mask_of(y)) / clamp(sum(mask_of(y)), 1, 1000); });
   check_exact("copies of a mean", [](In out, In /*y*/) { return sum(mean(out * out).expand({3})); });
+  check_exact("a clamped count by item(), which is 0 on one shard",
+              [](In out, In y) { return sum(errors(out)) / clamp_min(sum(all(y < 0, 1)), 1).item(); });
+  check_exact("unequal counts by item(), times a constant",
+              [](In out, In y) { return sum(errors(out)) / (sum(reward(y)).item() * std::log(2.0)); });
+  check_exact("a count by item() plus the rows",
+              [](In out, In y) { return sum(errors(out)) / (sum(y >= 0).item() + static_cast<double>(out.size(0))); });
+  check_exact("the first row times 0", [](In out, In /*y*/) { return mean(out * out) + 0 * out.narrow(1, 0, 1)[0]; });
   check_exact("the size of a selection", [](In out, In y) {
     const Tensor chosen = errors(out)[y >= 0];
     return sum(chosen) / chosen.size(0);
@@ -191,6 +198,8 @@ TEST_CASE("factors and divisors that are no count of the shard warn") {
              [](In out, In /*y*/) { return (mean(out * out) + mean(abs(out))) * out.size(0); });
   check_told("a count plus ten", "added on every shard",
              [](In out, In y) { return sum(errors(out)) / (sum(mask_of(y)) + 10); });
+  check_told("a running average of a count", "running average",
+             [](In out, In y) { return sum(errors(out)) / (18.05 + (0.1 * sum(reward(y)).item())); });
   check_told("std::max for a count of 0", "in place of a count",
              [](In out, In y) { return sum(errors(out)) / std::max(sum(y > 5).item(), 1.0); });
   on_threads(2, [](ProcessGroup& group) {
@@ -267,6 +276,67 @@ TEST_CASE("one packed row on each rank, an empty rank, and counts that are joine
     loss.backward();
     job.check(2 * sum(errors(job.plain(job.x))) / sum(mask_of(job.y)));
   });
+}
+
+TEST_CASE("a count that is all-reduced and then read is a mean count, or warns") {
+  on_threads(2, [](ProcessGroup& group) {
+    Job job(group, 11);
+    const Tensor tokens = sum(mask_of(job.own(job.y)));
+    group.all_reduce(tokens);
+    (sum(errors(job.output())) / clamp_min(tokens / 2, 1).item()).backward();
+    job.check(sum(errors(job.plain(job.x))) / sum(mask_of(job.y)));
+    CHECK_ERROR((sum(errors(job.output())) / tokens.item()).backward(), "all 2 ranks' items");
+  });
+}
+
+TEST_CASE("a mean over each shard's longest row warns, and one with a mask is exact") {
+  on_threads(2, [](ProcessGroup& group) {
+    Job job(group);
+    const Tensor lengths = (arange(16) / 2 + 2).to(DType::int64), own = job.own(lengths);
+    const auto trimmed = [](In out, In of) { return pow(out.slice(1, 0, amax(of).item<std::int64_t>()), 2); };
+    const auto masked = [&](In out, In of) {
+      const Tensor squares = trimmed(out, of), mask = arange(squares.size(1)) < of.unsqueeze(1);
+      return sum(squares * mask) / sum(mask);
+    };
+    CHECK_ERROR(mean(trimmed(job.output(), own)).backward(), "longest row, 5 on one and 9 on another");
+    CHECK_ERROR(mean(sqrt(mean(trimmed(job.output(), own), 1))).backward(), "longest row");
+    masked(job.output(), own).backward();
+    job.check(masked(job.plain(job.x), lengths));
+  });
+}
+
+TEST_CASE("one row on each rank, a summed gradient over a rank's rows, and an empty micro-batch are told") {
+  on_threads(2, [](ProcessGroup& group) {
+    Job job(group);
+    const Tensor x = job.own(job.x), row = x.narrow(0, 0, 1);
+    CHECK_ERROR(mean(scores(job.ddp(row)) / mean(abs(row))).backward(), "outside the wrapper");
+    mse_loss(job.output(), zeros({8, 12}, f64), {.reduction = Reduction::sum}).backward();
+    Tensor grad = job.model.weight.grad();
+    CHECK_ERROR(grad /= 8, "this rank's rows alone");
+    grad /= 16;
+    job.check(sum(pow(job.plain(job.x), 2)) / 16);
+    const auto largest = [](In out, In y) { return mean(out) + 0 * amax(y); };
+    CHECK_ERROR(job.ddp.forward_backward(largest, row, row, 2), "fewer rows than micro-batches");
+  });
+}
+
+TEST_CASE("DataParallel: sums by index that stay within a row, and a mean up to the longest row" *
+          doctest::skip(launched())) {
+  struct Net : nn::Module {
+    SHOAL_MODULE()
+    Tensor forward(In x, char way) {
+      const Tensor tokens = x.flatten(), places = arange(tokens.size(0), {.device = x.device()});
+      if (way == 'e') return index_add(zeros_like(tokens), 0, places[tokens > 0], tokens[tokens > 0]).view(x.shape());
+      if (way == 'l') return mean(x.slice(1, 0, amax(sum(x > 0, 1)).item<std::int64_t>()), 1);
+      const Tensor bins = way == 'g' ? places / 4 : tokens > 0;
+      return index_add(zeros_like(sum(x, 1)), 0, bins.to(DType::int64), tokens);
+    }
+  } model;
+  DataParallel dp(model, test::devices(2));
+  const Tensor x = arange(16, f64).reshape({4, 4}) - 5;
+  for (const char way : {'e', 'g'}) CHECK_CLOSE(dp(x, way), model.forward(x, way), 1e-9);  // an expert, and graphs
+  CHECK_ERROR(dp(x, 'c'), "index_add");                                                    // classes
+  CHECK_ERROR(dp(x, 'l'), "longest row");
 }
 
 TEST_CASE("a loss keeps its counts when a warning about it is allowed") {
