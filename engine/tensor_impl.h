@@ -72,6 +72,8 @@ struct BatchMark {
     inner,    // a shard, behind the first dimension or mixed into it
     first,    // a shard, along the first dimension
   };
+  static constexpr std::uint16_t selected =
+      UINT16_MAX;  // a `width`: a mask has chosen the elements, so none is padding
   Place place = unknown;
   std::int64_t rows = 0;        // of the shard
   int inner_dim = -1;           // which dimension that is; -1 if that is not known, and -2 if it may be several

@@ -138,7 +138,8 @@ bool keeps_rows_apart(const Tensor& x, const Tensor& indices, const Tensor& sour
   const BatchMark& batch = impl(source).batch;
   if (how.each || !batch.is_cut || batch.rows == 0 || x.size(how.dim) % batch.rows != 0) return false;
   if (!depends_on_shard(indices)) return x.size(how.dim) == batch.rows;
-  return x.size(how.dim) > batch.rows && !x.device().is_meta() && are_distinct(indices.to_vector<std::int64_t>());
+  return impl(indices).batch.width == BatchMark::selected && !x.device().is_meta() &&
+         are_distinct(indices.to_vector<std::int64_t>());
 }
 
 // Sums of a shard's rows by class, say, are not the whole batch's.
@@ -163,7 +164,9 @@ Tensor rows_where(const Op& op, const Tensor& x, const Tensor& mask) {
   for (std::int64_t i = 0, end = mask.numel(); i < end; count += flag[i++]) place[count] = i;
   const Tensor indices = places.narrow(0, 0, count).to(x.device());
   follow_batch(op.name(), NodeKind::op, {&indices, 1}, {&mask, 1});
-  return picked(op.name(), x, indices, with_size(x.shape(), 0, count), {0, false});
+  Tensor out = picked(op.name(), x, indices, with_size(x.shape(), 0, count), {0, false});
+  impl(out).batch.width = BatchMark::selected;
+  return out;
 }
 
 }  // namespace

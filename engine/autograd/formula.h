@@ -45,7 +45,9 @@ struct Count {
   double elements = 0;           // that were reduced
   double length = 0;             // their size along the batch
   double divisor = 0;            // a part of `number` that could count the shard's items; its rows, for `elements`
-  double read = 0;               // the last sum that the program had read from the shard
+  double read = 0;               // the one sum that the program had read, if `number` is a fraction
+  bool hides_guard = false;      // `number` may be a multiple of a count of 0 that was clamped before item()
+  bool is_ambiguous = false;     // it has been read twice, as a true count and as such a clamped one
   bool is_own = false;           // the divisor is known to count this shard's items
   bool stands_for_none = false;  // `number` is a 1, as from std::max, where the program has counted less
 

@@ -17,9 +17,34 @@ bool mixes_shard_and_weights(const Formula& formula) {
 // The sum that the program has read with item(), if the number is that or that plus a guard.
 const Reads::Sum* read_as(const Reads& reads, double number, std::optional<std::int64_t> rows = {}) {
   const auto* found = std::ranges::find_if(reads.sums, [&](const Reads::Sum& sum) {
-    return std::abs(sum.value - number) <= 1e-4 && (rows ? sum.rows == *rows || sum.rows < 0 : sum.rows > 0);
+    return std::abs(sum.value - number) <= 1e-4 && (rows ? sum.rows == *rows : sum.rows > 0) && sum.rows != 0;
   });
   return found == reads.sums.end() ? nullptr : found;
+}
+
+// Gives the count what is known of the read that `number` comes from. False if it comes from none.
+bool take_read(Count& count, double number, std::int64_t rows) {
+  const Reads& reads = task_context().reads;
+  const Reads::Sum* read = read_as(reads, number, rows);
+  if (read == nullptr) read = read_as(reads, number, Reads::all_ranks);
+  // A total of all ranks that equals the shard's size is more likely a log's.
+  if (read != nullptr && read->is_joined && (number == count.length || number == count.elements)) read = nullptr;
+  if (read == nullptr) {
+    const auto was_raised = [](const Reads::Sum& sum) { return sum.excess > 0; };
+    count.hides_guard = !count.is_own && std::ranges::any_of(reads.sums, was_raised);
+    if (reads.sum_count == 1 && reads.sums[0].rows == rows && number != std::floor(number))
+      count.read = reads.sums[0].value;
+    return rows > 1 && read_as(reads, number - static_cast<double>(rows), rows) != nullptr;
+  }
+  if (number == 0 || count.tensor.defined()) return true;
+  count.is_ambiguous = std::ranges::any_of(reads.sums, [&](const Reads::Sum& sum) {
+    return sum.rows == read->rows && sum.value == read->value && sum.excess != read->excess;
+  });
+  count.added = std::max(0.0, 1 - (read->value / number));
+  count.excess = count.is_ambiguous ? 0 : read->excess / number;
+  count.most = read->most / number;
+  count.is_joined = read->is_joined;
+  return true;
 }
 
 // `count` is of a sum over `rows` rows, which is now divided by this number.
@@ -30,17 +55,7 @@ void divide_count(Count& count, double number, std::int64_t rows) {
   count.stands_for_none = count.number == 1 && reads.counted_none;
   if (number >= shards && number == std::floor(number) && count.divisor != shards)
     count.divisor = number == count.elements ? shards : number;
-  const Reads::Sum* read = read_as(reads, number, rows);
-  if (read != nullptr && number != 0 && !count.tensor.defined()) {
-    count.added = std::max(0.0, 1 - (read->value / number));
-    count.excess = read->excess / number;
-    count.most = read->most / number;
-    count.is_joined = read->is_joined;
-  }
-  const Reads::Sum& latest = reads.sums[(reads.sum_count - 1) % reads.sums.size()];
-  if (latest.rows == rows && number != std::floor(number)) count.read = latest.value;
-  const bool plus_rows = rows > 1 && read_as(reads, number - shards, rows) != nullptr;
-  const bool is_own = read != nullptr || plus_rows || number == count.elements || number == count.length;
+  const bool is_own = take_read(count, number, rows) || number == count.elements || number == count.length;
   count.is_own = count.is_own || is_own;
   if (!is_own && std::fmod(number, shards) != 0 && read_as(reads, number - 1, rows) != nullptr) count.shift = 1;
   const LossScope* scope = innermost<LossScope>();
@@ -130,6 +145,7 @@ void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::opt
   if (number) divide_count(count, *number, formula->rows);
   if (!number) {
     count.tensor = copy_of(b);  // the user may go on to all-reduce it for a log
+    count.width = 0;
     count.of_shard = depends_on_shard(b);
     count.is_own = count.of_shard || (below != nullptr && below->rows == formula->rows);
   }

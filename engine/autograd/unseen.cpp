@@ -36,14 +36,14 @@ void note_read(const Tensor& tensor, double value) {
   const bool is_clamped = formula != nullptr && formula->unclamped.defined();
   const bool is_sum = is_clamped || (formula != nullptr && formula->is_sum);
   if (is_sum) {
-    const double excess = is_clamped && !of_ranks ? value - value_of(formula->unclamped) : 0;
-    reads.sums[reads.sum_count++ % reads.sums.size()] = {value, of_ranks ? -1 : rows, excess,
+    const double excess = is_clamped && !formula->is_joined ? value - value_of(formula->unclamped) : 0;
+    reads.sums[reads.sum_count++ % reads.sums.size()] = {value, of_ranks ? Reads::all_ranks : rows, excess,
                                                          of_ranks ? INFINITY : formula->most, formula->is_joined};
   }
   if (of_ranks) return;
   reads.rows = rows;
   reads.counted_none = is_sum && value < 1;
-  if (!is_sum) reads.extreme = value;
+  if (!is_sum && value == std::floor(value)) reads.extreme = value;
 }
 
 void note_number(double number, const Tensor& x) {
@@ -59,19 +59,19 @@ void note_divisor(double number, const Tensor& x) {
   const std::int64_t rows = task_context().reads.summed_rows;
   if (rows <= 1 || number != static_cast<double>(rows) || impl(x).storage->role != Role::gradient) return;
   warn(Warning::unknown_count,
-       "divide: a gradient that is summed over all ranks' rows is divided by {}, which is this rank's rows alone, so "
-       "the "
-       "result is not one device's. Take a mean as the loss, or divide by the rows of the whole batch.",
+       "divide: a gradient that is summed over all ranks' rows is divided by {}. If that stands for this rank's rows "
+       "alone, the result is not one device's. Take a mean as the loss, or divide by the rows of the whole batch in "
+       "one step.",
        rows);
 }
 
 std::uint16_t width_of_mean(const Tensor& x, std::bitset<Shape::max_size> dims) {
   const Reads& reads = task_context().reads;
   const BatchMark& batch = impl(x).batch;
-  if (reads.extreme <= 1 || batch.dim() < 0) return 0;
+  if (reads.extreme <= 1 || batch.dim() < 0 || batch.rows == 0 || batch.width == BatchMark::selected) return 0;
   for (int dim = 0; dim < x.dim(); ++dim) {
-    const double size = reads.extreme * static_cast<double>(dim == batch.dim() ? batch.rows : 1);
-    if (dims[dim] && size != 0 && static_cast<double>(x.size(dim)) == size)
+    const double size = static_cast<double>(x.size(dim)) / static_cast<double>(dim == batch.dim() ? batch.rows : 1);
+    if (dims[dim] && size > 1 && (size == reads.extreme || size == reads.extreme - 1))  // tokens may be shifted by one
       return static_cast<std::uint16_t>(static_cast<std::int64_t>(reads.extreme));
   }
   return 0;

@@ -32,15 +32,16 @@ class Scope {
 
 // The statistics of rows that a task has read with item() since its last loss. See autograd/unseen.h.
 struct Reads {
+  static constexpr std::int64_t all_ranks = -1;
   struct Sum {
     double value = 0;
-    std::int64_t rows = 0;               // -1 if it is of all ranks' rows
+    std::int64_t rows = 0;               // or all_ranks
     double excess = 0, most = INFINITY;  // what a clamp has added to it, and the clamp's upper bound
     bool is_joined = false;
   };
   std::int64_t rows = 0;      // behind the latest; 0 if there is none
   std::uint64_t numbers = 0;  // a hash of those that the task has applied to rows since the first
-  std::array<Sum, 4> sums{};  // the latest that are sums, and so may be counts
+  std::array<Sum, 8> sums{};  // the latest that are sums, and so may be counts
   std::size_t sum_count = 0;
   double extreme = 0;            // the latest that is no sum, and so may be the length of the longest row
   std::int64_t summed_rows = 0;  // this rank's, if the last pass added up the ranks' sums

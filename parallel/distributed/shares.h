@@ -48,8 +48,8 @@ struct Tally {
     bool over_rows = false;   // a part of `scale` may be 1 / rows
     bool times_rows = false;  // the whole loss was last multiplied by the number of rows
     bool of_end_row = false;  // it is of the first or the last row, and no term is of another row alone
-    bool has_offset = false;
-    std::array<char, 4> padding{};
+    bool has_offset = false, hides_guard = false;
+    std::array<char, 3> padding{};
   };
   struct Term : Facts {
     Tensor gpu_count{}, gpu_excess{};

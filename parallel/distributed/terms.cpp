@@ -40,9 +40,12 @@ void set_count(Tally::Term& term, const Count& count) {
   term.is_own = count.is_own;
   term.shift = count.shift;
   term.read = count.read;
+  term.hides_guard = count.hides_guard;
   if (count.number > 0) term.most = count.most * count.number;
   term.has_offset = count.offset > 1e-4;
-  term.hashes = {.numbers = count.numbers, .tensors = count.unseen, .width = count.width};
+  term.hashes = {.numbers = count.numbers,
+                 .tensors = count.unseen,
+                 .width = count.width == BatchMark::selected ? 0U : count.width};
   term.count_is_tensor = count.tensor.defined();
   term.count_is_of_shard = count.of_shard;
   term.added = count.added * count.number;
@@ -76,7 +79,9 @@ bool has_no_items(const Tally::Term& term, const Count& count, const Tensor& val
       (term.rule != Rule::divided && term.rule != Rule::if_unequal))
     return false;
   if (term.rows == 0 || count.elements == 0) return true;
-  if ((term.rows == 1 || count.elements == 1) && !count.stands_for_none) return false;
+  if ((term.rows == 1 || count.elements == 1 || (count.is_own && !count.is_ambiguous && !count.tensor.defined())) &&
+      !count.stands_for_none)
+    return false;
   if (const LossScope* scope = innermost<LossScope>(); scope != nullptr && scope->counting)
     return count.stands_for_none;  // it has no values
   return value.numel() == 1 && value.device().is_cpu() && value.item() == 0;
@@ -242,10 +247,12 @@ void Terms::add(const Tensor& tensor, bool is_root, Outer outer) {
   if (has_no_items(term, *formula->count, tensor)) {
     term.count = 0;
     term.may_be_one = term.rows == 1 && !formula->count->stands_for_none;
+  } else if (formula->count->is_ambiguous) {
+    tally_.nonlinear = "dividing by a 1 that may be a clamped count of 0 (divide by the count while it is a tensor)";
   }
   if (formula->count->stands_for_none && term.rule == Rule::divided && term.rows > 1 && tensor.numel() == 1 &&
       constant_of(tensor).item() != 0)
-    tally_.nonlinear = "dividing by 1 in place of a count of 0 (write clamp_min(count, 1) before item())";
+    tally_.nonlinear = "dividing by 1 in place of a count of 0 (divide by clamp_min(count, 1) while it is a tensor)";
   if (term.rule == Rule::undivided && formula->may_be_mean) term.divisor = term.count;
 }
 

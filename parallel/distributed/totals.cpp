@@ -107,9 +107,16 @@ void check_penalty(const char* operation, std::span<const Tally* const> all, std
   }
 }
 
-// A fraction that has been computed from a count is a count too only if it is a multiple of that, or of the rows.
+// Of a divisor that is computed from a count. A fraction is a count too only as a multiple of that, or of the rows.
 void check_derived(const char* operation, std::span<const Tally* const> all, std::size_t k, const Total& total) {
   const Term& lead = all[0]->terms[k];
+  const auto hides_guard = [&](const Tally* shard) { return shard->terms[k].hides_guard; };
+  if (!total.same_counts && !total.by_rows && std::ranges::any_of(all, hides_guard)) {
+    warn(Warning::unknown_count,
+         "{}: a shard has clamped a count of 0 and read it with item(), and it is not clear which divisor that became, "
+         "so the result may not be one device's. Divide by the clamped count while it is a tensor.",
+         operation);
+  }
   if (lead.rule != Rule::divided || lead.read == 0 || lead.is_own || total.same_counts) return;
   const auto follows = [&](auto member) {
     return std::ranges::all_of(all, [&](const Tally* shard) {
@@ -231,7 +238,10 @@ void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Ter
 
 void compare_widths(const char* operation, std::span<const Tensor> parts) {
   Tally::Hashes seen;
-  for (const Tensor& part : parts) compare_hashes(operation, seen, {{.hashes = {.width = impl(part).batch.width}}});
+  for (const Tensor& part : parts) {
+    if (const std::uint16_t width = impl(part).batch.width; width != BatchMark::selected)
+      compare_hashes(operation, seen, {{.hashes = {.width = width}}});
+  }
 }
 
 }  // namespace shoal::detail

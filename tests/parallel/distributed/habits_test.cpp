@@ -142,6 +142,12 @@ TEST_CASE("counts that are equal by chance, and counts in other spellings, are e
               [](In out, In y) { return sum(errors(out)) / (sum(reward(y)).item() * std::log(2.0)); });
   check_exact("a count by item() plus the rows",
               [](In out, In y) { return sum(errors(out)) / (sum(y >= 0).item() + static_cast<double>(out.size(0))); });
+  check_exact("a running total between a count and its use", [](In out, In y) {
+    const double weights = sum(reward(y)).item();
+    const Tensor total = sum(errors(out));
+    CHECK(total.item() > 0);
+    return total / (weights * 4);
+  });
   check_exact("the first row times 0", [](In out, In /*y*/) { return mean(out * out) + 0 * out.narrow(1, 0, 1)[0]; });
   check_exact("the size of a selection", [](In out, In y) {
     const Tensor chosen = errors(out)[y >= 0];
@@ -286,6 +292,32 @@ TEST_CASE("a count that is all-reduced and then read is a mean count, or warns")
     (sum(errors(job.output())) / clamp_min(tokens / 2, 1).item()).backward();
     job.check(sum(errors(job.plain(job.x))) / sum(mask_of(job.y)));
     CHECK_ERROR((sum(errors(job.output())) / tokens.item()).backward(), "all 2 ranks' items");
+
+    const Tensor chosen = arange(11).unsqueeze(1) < 2,
+                 boxes = sum(job.own(chosen));  // one for each rank, both on rank 0
+    group.all_reduce(boxes);
+    (sum(job.output() * job.own(chosen)) / clamp_min(boxes / 2, 1).item()).backward();
+    job.check(sum(job.plain(job.x) * chosen) / 2);
+
+    Job even(group);
+    const Tensor hits = sum(ones({4}, f64));
+    group.all_reduce(hits);
+    CHECK(hits.item() == 8);  // for a log, and the rows by chance
+    (sum(errors(even.output())) / 8).backward();
+    even.check(sum(errors(even.plain(even.x))) / 16);
+  });
+}
+
+TEST_CASE("a clamped count of 0 warns if item() hides which divisor it became") {
+  on_threads(2, [](ProcessGroup& group) {
+    Job job(group);
+    const Tensor y = job.own(job.y), empty_rows = sum(all(y < 0, 1));  // none on rank 0, and one on rank 1
+    const auto beside_a_true_one = [&] {
+      const double other = sum(arange(8) == 0).item(), count = clamp_min(empty_rows, 1).item();
+      return sum(errors(job.output())) / count + sum(errors(job.output())) / other;
+    };
+    CHECK_ERROR(beside_a_true_one().backward(), "may be a clamped count of 0");
+    CHECK_ERROR((sum(errors(job.output())) / (3 * clamp_min(2 * empty_rows, 1).item())).backward(), "which divisor");
   });
 }
 
@@ -302,6 +334,21 @@ TEST_CASE("a mean over each shard's longest row warns, and one with a mask is ex
     CHECK_ERROR(mean(sqrt(mean(trimmed(job.output(), own), 1))).backward(), "longest row");
     masked(job.output(), own).backward();
     job.check(masked(job.plain(job.x), lengths));
+    for (const bool by_rows : {false, true}) {
+      const auto over_the_mask = [&](In out, In of) {
+        const Tensor squares = trimmed(out, of), mask = (arange(squares.size(1)) < of.unsqueeze(1)).to(DType::float64);
+        return by_rows ? mean(mean(squares * mask, 1) / mean(mask, 1)) : mean(squares * mask) / mean(mask);
+      };
+      over_the_mask(job.output(), own).backward();
+      job.check(over_the_mask(job.plain(job.x), lengths));
+    }
+    const Tensor buckets = where(arange(16) < 8, 3, 7);
+    const auto chosen = [&](In out, In of) {
+      const Tensor squares = trimmed(out, of);
+      return mean(squares[arange(squares.size(1)) < of.unsqueeze(1)]);
+    };
+    chosen(job.output(), job.own(buckets)).backward();
+    job.check(chosen(job.plain(job.x), buckets));
   });
 }
 
