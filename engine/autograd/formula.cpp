@@ -68,7 +68,7 @@ Tensor as_shard(const Tensor& tensor, int dim, bool is_cut) {
   const int own_dim = wrap_dim("shard", dim, tensor.shape());
   impl(shard).batch = {own_dim == 0 ? BatchMark::first : BatchMark::inner, tensor.size(dim), own_dim, is_cut};
   impl(shard).batch.unseen = impl(tensor).batch.unseen;
-  impl(shard).batch.width = impl(tensor).batch.width;
+  if (impl(tensor).batch.width != BatchMark::selected) impl(shard).batch.width = impl(tensor).batch.width;
   if (!is_of_shard(formula_of(shard))) impl(shard).formula = nullptr;
   return shard;
 }

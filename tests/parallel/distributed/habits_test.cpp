@@ -384,6 +384,7 @@ TEST_CASE("DataParallel: sums by index that stay within a row, and a mean up to 
   for (const char way : {'e', 'g'}) CHECK_CLOSE(dp(x, way), model.forward(x, way), 1e-9);  // an expert, and graphs
   CHECK_ERROR(dp(x, 'c'), "index_add");                                                    // classes
   CHECK_ERROR(dp(x, 'l'), "longest row");
+  CHECK_ERROR(dp(x[arange(4) >= 0], 'l'), "longest row");  // data that has been filtered
 }
 
 TEST_CASE("a loss keeps its counts when a warning about it is allowed") {
