@@ -323,6 +323,7 @@ Tensor& Tensor::operator-=(Scalar other) {
   return update("operator-=", "x = x - y", functor::Subtract{}, *this, other);
 }
 Tensor& Tensor::operator*=(Scalar other) {
+  note_factor(other.as<double>(), *this);
   return update("operator*=", "x = x * y", functor::Multiply{}, *this, other);
 }
 

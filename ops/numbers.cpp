@@ -89,6 +89,7 @@ Tensor operator-(Scalar value, const Tensor& x) { return shifted<functor::Subtra
 Tensor operator*(const Tensor& input, Scalar value) {
   const Op op("multiply", input);
   const Tensor x = input.to(promote(input, value));
+  note_factor(value.as<double>(), x);
   const auto scaled = [value](const Tensor& other) { return other * value; };
   Tensor out = differentiable(op.record(apply(op, functor::Multiply{}, x, value), {x},
                                         [scaled](const Tensor& grad) { return Gradients{scaled(grad)}; }));

@@ -14,10 +14,12 @@ bool mixes_shard_and_weights(const Formula& formula) {
   return formula.of_shard && std::ranges::any_of(formula.operands, of_weights);
 }
 
-// The sum that the program has read with item(), if the number is that or that plus a guard.
+// The sum that the program has read with item(), if the number is that or that plus a guard. A sum that is not whole
+// may be near the number by chance, as a loss that is read for a log may, so its guard must be smaller.
 const Reads::Sum* read_as(const Reads& reads, double number, std::optional<std::int64_t> rows = {}) {
   const auto* found = std::ranges::find_if(reads.sums, [&](const Reads::Sum& sum) {
-    return std::abs(sum.value - number) <= 1e-4 && (rows ? sum.rows == *rows : sum.rows > 0) && sum.rows != 0;
+    const double guard = number - sum.value, most = sum.value == std::floor(sum.value) ? 0.0101 : 1e-4;
+    return guard >= -1e-4 && guard <= most && (rows ? sum.rows == *rows : sum.rows > 0) && sum.rows != 0;
   });
   return found == reads.sums.end() ? nullptr : found;
 }

@@ -65,6 +65,12 @@ void note_divisor(double number, const Tensor& x) {
        rows);
 }
 
+void note_factor(double number, const Tensor& x) {
+  const std::int64_t rows = task_context().reads.summed_rows;
+  if (is_unlike_a_constant(rows) && std::abs(number * static_cast<double>(rows) - 1) < 1e-6)
+    note_divisor(static_cast<double>(rows), x);
+}
+
 std::uint16_t width_of_mean(const Tensor& x, std::bitset<Shape::max_size> dims) {
   const Reads& reads = task_context().reads;
   const BatchMark& batch = impl(x).batch;

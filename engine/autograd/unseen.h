@@ -9,14 +9,18 @@
 
 namespace shoal::detail {
 
+// Whether a factor that equals a shard's rows is likely to stand for them. Constants are small or round.
+inline bool is_unlike_a_constant(std::int64_t rows) { return rows > 5 && rows % 5 != 0; }
+
 // The program has read `value` from this tensor of one element.
 void note_read(const Tensor& tensor, double value);
 // An op combines the elements of `x` with this number. With no `x`, the number becomes a tensor.
 void note_number(double number, const Tensor& x = {});
 // `x` is about to be divided by this number, which warns if that is a sum of gradients over the rank's own rows.
 void note_divisor(double number, const Tensor& x);
-// The length of the shard's longest row, if the program has read that and a mean of `x` over `dims` runs along it; or
-// 0.
+// The same, if `x` is about to be multiplied by one over those rows.
+void note_factor(double number, const Tensor& x);
+// The length of the shard's longest row, if the program has read it and a mean of `x` over `dims` runs along it; or 0.
 std::uint16_t width_of_mean(const Tensor& x, std::bitset<Shape::max_size> dims);
 // Random numbers are about to be drawn, one for each element of `like`, or of this shape.
 void note_noise(const Tensor& like);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "engine/autograd/unseen.h"
 #include "engine/runtime/warn.h"
 
 namespace shoal::detail {
@@ -73,9 +74,9 @@ void warn_if_never_differs(const char* operation, const Term& lead, std::size_t 
 }
 
 void check_factor(const char* operation, const Term& lead, const Total& total) {
-  // Equal shards do not show whether a factor is their rows. Constants are small or round, and batches seldom are.
+  // Equal shards do not show whether a factor is their rows.
   const bool is_mean = lead.rule == Rule::by_count || lead.rule == Rule::if_unequal || lead.rule == Rule::divided;
-  if (is_mean && lead.of_shard && lead.times_rows && total.same_rows && lead.rows > 5 && lead.rows % 5 != 0 &&
+  if (is_mean && lead.of_shard && lead.times_rows && total.same_rows && is_unlike_a_constant(lead.rows) &&
       std::abs(lead.scale) != total.rows) {
     warn(Warning::unknown_count,
          "{}: the loss is multiplied by {}. If that stands for a shard's rows, the result is not one device's: "

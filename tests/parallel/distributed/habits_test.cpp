@@ -308,6 +308,28 @@ TEST_CASE("a count that is all-reduced and then read is a mean count, or warns")
   });
 }
 
+TEST_CASE("a guard that is added to a count after item() applies once, in micro-batches too") {
+  on_threads(2, [](ProcessGroup& group) {
+    for (const double guard : {1e-8, 1e-3, 1e-2}) {
+      for (const int micro_batches : {1, 2}) {
+        CAPTURE(guard);
+        CAPTURE(micro_batches);
+        Job job(group, 15);
+        const auto loss = [&](In out, In y) {
+          return sum(errors(out) * mask_of(y)) / (sum(mask_of(y)).item() + guard);
+        };
+        job.ddp.forward_backward(loss, job.own(job.x), job.own(job.y), micro_batches);
+        job.check(loss(job.plain(job.x), job.y));
+      }
+    }
+    Job job(group);
+    const Tensor out = job.output();
+    CHECK(sum(full({8}, 0.999, f64)).item() < 8);  // for a log, and near the rows by chance
+    (sum(errors(out)) / 8).backward();
+    job.check(sum(errors(job.plain(job.x))) / 16);
+  });
+}
+
 TEST_CASE("a clamped count of 0 warns if item() hides which divisor it became") {
   on_threads(2, [](ProcessGroup& group) {
     Job job(group);
@@ -332,6 +354,8 @@ TEST_CASE("a mean over each shard's longest row warns, and one with a mask is ex
     };
     CHECK_ERROR(mean(trimmed(job.output(), own)).backward(), "longest row, 5 on one and 9 on another");
     CHECK_ERROR(mean(sqrt(mean(trimmed(job.output(), own), 1))).backward(), "longest row");
+    const Tensor filtered = job.own(job.x)[own > 0];
+    CHECK_ERROR(mean(trimmed(job.ddp(filtered), own)).backward(), "longest row");
     masked(job.output(), own).backward();
     job.check(masked(job.plain(job.x), lengths));
     for (const bool by_rows : {false, true}) {
@@ -360,7 +384,9 @@ TEST_CASE("one row on each rank, a summed gradient over a rank's rows, and an em
     mse_loss(job.output(), zeros({8, 12}, f64), {.reduction = Reduction::sum}).backward();
     Tensor grad = job.model.weight.grad();
     CHECK_ERROR(grad /= 8, "this rank's rows alone");
-    grad /= 16;
+    CHECK_ERROR(grad *= 1.0 / 8, "this rank's rows alone");
+    CHECK_ERROR(0.125F * grad, "this rank's rows alone");
+    grad *= 1.0 / 16;
     job.check(sum(pow(job.plain(job.x), 2)) / 16);
     const auto largest = [](In out, In y) { return mean(out) + 0 * amax(y); };
     CHECK_ERROR(job.ddp.forward_backward(largest, row, row, 2), "fewer rows than micro-batches");
@@ -384,7 +410,6 @@ TEST_CASE("DataParallel: sums by index that stay within a row, and a mean up to 
   for (const char way : {'e', 'g'}) CHECK_CLOSE(dp(x, way), model.forward(x, way), 1e-9);  // an expert, and graphs
   CHECK_ERROR(dp(x, 'c'), "index_add");                                                    // classes
   CHECK_ERROR(dp(x, 'l'), "longest row");
-  CHECK_ERROR(dp(x[arange(4) >= 0], 'l'), "longest row");  // data that has been filtered
 }
 
 TEST_CASE("a loss keeps its counts when a warning about it is allowed") {
