@@ -58,11 +58,12 @@ class LossJoin {
   // Micro-batches run backward before the later ones have run forward, so their counts are needed beforehand.
   // ask(i) calls the criterion with the target of micro-batch i and a placeholder output.
   void plan(int micro_batches, const std::function<ShardLoss(int)>& ask);
-  [[noreturn]] void fail_when_empty(const std::exception& error) const;
   // The part of one micro-batch, after plan().
   Tensor part_of(int micro_batch, const std::vector<ShardLoss>& shards);
   // backward() of such a part, which is weighted already. Gives the sum of the parts so far.
   Tensor backward(const Tensor& part);
+  // Throws `error` again, with its cause: a micro-batch had no rows.
+  [[noreturn]] void fail_when_empty(const std::exception& error) const;
 
   // Tells a gradient of the whole loss how many items that has, for a strategy that goes on from it.
   void mark_gradient(const Tensor& grad, std::int64_t rows) const;

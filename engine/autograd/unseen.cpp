@@ -14,13 +14,6 @@ Noise::Draw next_draw(const Shape& shape) {
   return {shape[0], count_elements(shape), (state.key * 31 + state.offset) * 31 + state.forks + 1};
 }
 
-// item(), unnoted.
-double value_of(const Tensor& tensor) {
-  double value = 0;
-  to_host(&value, DType::float64, tensor);
-  return value;
-}
-
 }  // namespace
 
 void note_read(const Tensor& tensor, double value) {
@@ -36,7 +29,7 @@ void note_read(const Tensor& tensor, double value) {
   const bool is_clamped = formula != nullptr && formula->unclamped.defined();
   const bool is_sum = is_clamped || (formula != nullptr && formula->is_sum);
   if (is_sum) {
-    const double excess = is_clamped && !formula->is_joined ? value - value_of(formula->unclamped) : 0;
+    const double excess = is_clamped && !formula->is_joined ? value - constant_of(formula->unclamped).item() : 0;
     reads.sums[reads.sum_count++ % reads.sums.size()] = {value, of_ranks ? Reads::all_ranks : rows, excess,
                                                          of_ranks ? INFINITY : formula->most, formula->is_joined};
   }

@@ -41,7 +41,7 @@ void Forecast::check(int micro_batch, std::span<const Tally> shards) {
 void Forecast::compare_with_first(const Tally::Term& term, std::size_t k) {
   if (term.rows == 0) return;
   Tally::Facts& first = firsts_[k] ? *firsts_[k] : firsts_[k].emplace(term);
-  compare_hashes(operation_, first.hashes, term);
+  compare_hashes(operation_, first.hashes, term.hashes);
   const bool same_scale = term.scale == first.scale;
   if (term.of_weights ? !same_scale || term.count != first.count : term.rule == Tally::Rule::by_count && !same_scale)
     warn_of_factor(operation_);
@@ -78,10 +78,8 @@ void Forecast::warn_if_by_own_rows() const {
 void Forecast::warn_of_unknown_counts() const {
   warn(Warning::unknown_count,
        "{}: the terms of the loss differ between micro-batches, or a count depends on the model's output, so the "
-       "counts are not known before the first backward pass "
-       "and the micro-batches are weighted wrongly. Take the same means in every call of the criterion, with counts "
-       "that the targets "
-       "decide.",
+       "counts are not known before the first backward pass and the micro-batches are weighted wrongly. Take the same "
+       "means in every call of the criterion, with counts that the targets decide.",
        operation_);
 }
 

@@ -120,9 +120,8 @@ std::vector<Shares> shares_of(const char* operation, std::span<const Tally> own,
     if (&tally != &lead && same_terms(tally, lead)) shards.push_back(&tally);
     if (same_terms(tally, lead) || rows_of(tally) == 0) continue;
     warn(Warning::unknown_count,
-         "{}: the loss has {}, so the counts cannot be matched "
-         "and each shard is weighted by its rows. Compute the same terms everywhere, with a mask where one does not "
-         "apply.",
+         "{}: the loss has {}, so the counts cannot be matched and each shard is weighted by its rows. Compute the "
+         "same terms everywhere, with a mask where one does not apply.",
          operation,
          lead.terms.size() == tally.terms.size()
              ? "a term that is a mean on one shard and not on another"

@@ -112,8 +112,8 @@ class Terms {
 void warn_if_nonlinear(const char* operation, const Tally& tally);
 
 void warn_of_factor(const char* operation);
-// Warns if the term has other hashes than it had on the shards before, which `seen` collects.
-void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Term& term);
+// Warns if a term has other hashes than it had on the shards before, which `seen` collects.
+void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Hashes& hashes);
 // The same for the shards' outputs, which are to be gathered.
 void compare_widths(const char* operation, std::span<const Tensor> parts);
 

@@ -18,8 +18,7 @@ void check_divisor(const char* operation, const Term& lead, const Total& total, 
     warn(Warning::unknown_count,
          "{}: the loss has a sum over the rows that nothing divides. It is weighted as a mean is, so the result is not "
          "one device's. Divide it by the shard's own size(0), in a step of its own. If its sums are meant to add up, "
-         "give the wrapper "
-         "{{.reduction = Reduction::sum}}.",
+         "give the wrapper {{.reduction = Reduction::sum}}.",
          operation);
   }
   const bool is_whole_batch = lead.divisor == total.rows && total.rows != rows;
@@ -28,8 +27,8 @@ void check_divisor(const char* operation, const Term& lead, const Total& total, 
       (lead.divisor == 0 || !total.same_rows || is_whole_batch)) {
     warn(Warning::unknown_count,
          "{}: the loss divides a sum by {:g} on every shard. Unless that counts each shard's own items, the result is "
-         "not "
-         "one device's. Take mean(), or divide by the shard's own count in a step of its own, apart from any constant.",
+         "not one device's. Take mean(), or divide by the shard's own count in a step of its own, apart from any "
+         "constant.",
          operation, lead.count);
   }
   if (lead.is_joined && lead.of_shard && std::abs(lead.scale) != static_cast<double>(shards)) {
@@ -166,7 +165,7 @@ Total total_of(const char* operation, std::span<const Tally* const> shards, std:
     total.all_divided = total.all_divided && term.divisor != 0;
     const double per_row = term.scale * static_cast<double>(term.rows) / (lead.scale * static_cast<double>(lead.rows));
     total.over_rows = total.over_rows && term.over_rows && std::abs(per_row - 1) < 1e-9;
-    compare_hashes(operation, hashes, term);
+    compare_hashes(operation, hashes, term.hashes);
     total.by_rows = total.by_rows && (term.may_be_one || term.count - term.excess == static_cast<double>(term.rows));
     total.all_own = total.all_own && term.is_own;
     total.same_shifts = total.same_shifts && term.shift == lead.shift;
@@ -202,33 +201,32 @@ void warn_of_factor(const char* operation) {
        operation);
 }
 
-void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Term& term) {
+void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Hashes& hashes) {
   const auto differs = [](std::uint64_t& first, std::uint64_t own) {
     if (first == 0) first = own;
     return own != 0 && own != first;
   };
-  if (differs(seen.numbers, term.hashes.numbers)) {
+  if (differs(seen.numbers, hashes.numbers)) {
     warn(Warning::nonlinear_mean,
          "{}: the program reads a statistic of one shard's rows with item(), and then applies a number to those rows "
          "that differs between the shards, so the result is not one device's. Take the statistic of the whole batch: "
          "before it is cut, or after all_gather().",
          operation);
   }
-  if (differs(seen.width, term.hashes.width)) {
+  if (differs(seen.width, hashes.width)) {
     warn(Warning::unknown_count,
          "{}: a mean runs over the length of each shard's longest row, {} on one and {} on another. One device would "
-         "have more "
-         "padding in it, so the result is not one device's. Leave the padding out of the mean with a mask.",
-         operation, seen.width, term.hashes.width);
+         "have more padding in it, so the result is not one device's. Leave the padding out of the mean with a mask.",
+         operation, seen.width, hashes.width);
   }
-  if (differs(seen.factors, term.hashes.factors)) warn_of_factor(operation);
-  if (differs(seen.bare, term.hashes.bare)) {
+  if (differs(seen.factors, hashes.factors)) warn_of_factor(operation);
+  if (differs(seen.bare, hashes.bare)) {
     warn(Warning::unknown_count,
          "{}: a term of the loss differs between the ranks, but comes from no call of the wrapper and is no mean, so "
          "the result is not one device's. Call the wrapper and not the bare module.",
          operation);
   }
-  if (differs(seen.tensors, term.hashes.tensors)) {
+  if (differs(seen.tensors, hashes.tensors)) {
     warn(Warning::nonlinear_mean,
          "{}: the loss pairs this rank's rows with those of a tensor from outside the wrapper, or uses a statistic of "
          "that tensor's rows. They are not the whole batch's, so the result is not one device's. all_gather() them "
@@ -241,7 +239,7 @@ void compare_widths(const char* operation, std::span<const Tensor> parts) {
   Tally::Hashes seen;
   for (const Tensor& part : parts) {
     if (const std::uint16_t width = impl(part).batch.width; width != BatchMark::selected)
-      compare_hashes(operation, seen, {{.hashes = {.width = width}}});
+      compare_hashes(operation, seen, {.width = width});
   }
 }
 

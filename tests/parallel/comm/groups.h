@@ -13,6 +13,12 @@ using Body = std::function<void(shoal::parallel::ProcessGroup&)>;
 
 inline bool launched() { return std::getenv("RANK") != nullptr; }
 
+// How many programs a property test draws. SHOAL_TEST_PROGRAMS=5000 makes a long search of it.
+inline unsigned programs(unsigned usual, unsigned on_simulated_gpus) {
+  if (const char* wanted = std::getenv("SHOAL_TEST_PROGRAMS")) return std::stoul(wanted);
+  return shoal::test::simulated() ? on_simulated_gpus : usual;
+}
+
 // Does nothing under a launcher. For tests that need a certain size, or that break their group.
 inline void on_threads(int size, const Body& body, std::chrono::milliseconds timeout = std::chrono::seconds(100)) {
   if (!launched()) shoal::parallel::spawn(shoal::test::devices(size), body, {.timeout = timeout});

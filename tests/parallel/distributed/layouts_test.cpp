@@ -126,8 +126,7 @@ Tensor chained_loss(const Tensor& out, unsigned seed, std::string& text) {
 
 TEST_CASE("property: the rows are followed through any chain of ops that keeps them apart" *
           doctest::skip(launched())) {
-  const char* wanted = std::getenv("SHOAL_TEST_PROGRAMS");
-  const unsigned chains = wanted != nullptr ? std::stoul(wanted) : test::simulated() ? 100 : 1000;
+  const unsigned chains = programs(1000, 100);
   for (unsigned seed = 0; seed < chains; ++seed) {
     manual_seed(seed);
     nn::Linear plain(3, 12);

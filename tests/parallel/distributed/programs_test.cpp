@@ -10,19 +10,10 @@ using test::check_program;
 using test::Program;
 using test::random_program;
 
-namespace {
-
-// SHOAL_TEST_PROGRAMS=5000 makes a long search of it.
-unsigned programs(unsigned usual) {
-  if (const char* wanted = std::getenv("SHOAL_TEST_PROGRAMS")) return std::stoul(wanted);
-  return test::simulated() ? usual / 8 : usual;
-}
-
-}  // namespace
-
 TEST_CASE("property: any program under DataParallel, accumulation and Pipeline" * doctest::skip(launched())) {
+  const unsigned count = programs(120, 15);
   unsigned told = 0;
-  for (unsigned seed = 0; seed < programs(120); ++seed) {
+  for (unsigned seed = 0; seed < count; ++seed) {
     const std::vector<Device> devices = test::devices(1 + static_cast<int>(seed % 4));
     const int micro_batches = 2 + static_cast<int>(seed % 3);
     const Program normalized = random_program(seed, true), program = random_program(seed, false);
@@ -42,13 +33,13 @@ TEST_CASE("property: any program under DataParallel, accumulation and Pipeline" 
     });
   }
   CHECK(told > 0);
-  CHECK(told < programs(120) / 2);
+  CHECK(told < count / 2);
 }
 
 TEST_CASE("property: any program on any shards under DistributedDataParallel") {
   on_every_group([](ProcessGroup& group) {
     std::mt19937 engine(group.size());
-    for (unsigned trial = 0; trial < programs(24); ++trial) {
+    for (unsigned trial = 0; trial < programs(24, 3); ++trial) {
       const unsigned seed = engine();
       const Program normalized = random_program(seed, true), program = random_program(seed, false);
       // Cut at random places, so some ranks have no rows.

@@ -27,8 +27,7 @@ std::size_t peak_of(Device device, const std::function<void()>& body) {
 }  // namespace
 
 TEST_CASE("property: any program on any shards under FullyShardedDataParallel") {
-  const char* wanted = std::getenv("SHOAL_TEST_PROGRAMS");
-  const unsigned trials = wanted != nullptr ? std::stoul(wanted) : simulated() ? 3 : 12;
+  const unsigned trials = programs(12, 3);
   on_every_group([&](ProcessGroup& group) {
     std::mt19937 engine(group.size());
     for (unsigned trial = 0; trial < trials; ++trial) {
