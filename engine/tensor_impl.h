@@ -63,6 +63,20 @@ struct Edge {
   std::size_t slot = 0;
 };
 
+// An op has run along a dimension that may be as long as the shard's longest row. See autograd/padding.h.
+struct Padding {
+  enum Use : std::uint16_t {
+    none,
+    in_last_step,  // of a recurrence's outputs, if that is picked
+    in_mean,       // unless that is divided by the mean of a mask
+    seen,
+  };
+  Use use = none;
+  std::uint16_t site = 0;  // which dimension of how many
+  std::uint32_t length = 0;
+  auto operator<=>(const Padding&) const = default;
+};
+
 // Where the batch is in a tensor, if a strategy has cut it into shards. See autograd/formula.h.
 struct BatchMark {
   enum Place : char {
@@ -72,14 +86,19 @@ struct BatchMark {
     inner,    // a shard, behind the first dimension or mixed into it
     first,    // a shard, along the first dimension
   };
-  static constexpr std::uint16_t selected =
-      UINT16_MAX;  // a `width`: a mask has chosen the elements, so none is padding
+  enum Indices : char {  // where whole numbers come from
+    given,
+    chosen,  // by the values, as argmax does
+    drawn,   // at random, for this step's rows
+  };
   Place place = unknown;
-  std::int64_t rows = 0;        // of the shard
-  int inner_dim = -1;           // which dimension that is; -1 if that is not known, and -2 if it may be several
-  bool is_cut = false;          // a strategy chose the shard's rows, so the program cannot know their places
-  bool over_rows = false;       // the op that made it divided by the rows
-  std::uint16_t width = 0;      // of a mean behind it, if that may be the length of the shard's longest row
+  std::int64_t rows = 0;     // of the shard
+  int inner_dim = -1;        // which dimension that is; -1 if that is not known, and -2 if it may be several
+  bool is_cut = false;       // a strategy chose the shard's rows, so the program cannot know their places
+  bool over_rows = false;    // the op that made it divided by the rows
+  bool is_selected = false;  // a mask has chosen the elements, so none is padding
+  Indices indices = given;
+  Padding padding{};
   std::int64_t first_row = -1;  // if it holds only some of the shard's rows, picked by their place
   std::uint64_t unseen = 0;     // a hash of the tensors from outside that may have mixed the rows: see unseen.h
   bool is_shard() const { return place >= row; }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "engine/autograd/formula.h"
+#include "engine/autograd/padding.h"
 #include "nn/init.h"
 #include "ops/create.h"
 #include "ops/index.h"
@@ -89,6 +90,8 @@ Tensor Recurrent::run(const Tensor& x, std::vector<Tensor>& state) const {
         move_batch(out, 1);
         for (const Tensor& last : {now.h, cell_ == Cell::lstm ? now.memory : now.h}) move_batch(last, 0);
       }
+      mark_padding(out, padding_along(terms, 0, reverse ? Padding::seen : Padding::in_last_step));
+      for (const Tensor& last : {now.h, now.memory}) mark_padding(last, padding_along(terms, 0));
       last_h.push_back(now.h);
       last_memory.push_back(now.memory);
       return out;

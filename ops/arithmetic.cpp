@@ -133,8 +133,8 @@ Tensor divide(const Tensor& a, const Tensor& b) {
                   return Gradients{may_be_no_items && !creating_graph() ? over_count(grad, *b) : grad / *b, {}};
                 }));
   linear_in(out, a, [b](const Tensor& x) { return x / b; }, {b});
-  if (!b.requires_grad() && b.dim() > 0 && impl(a).batch.width != BatchMark::selected)
-    impl(out).batch.width = 0;  // over the mean of a mask
+  if (!b.requires_grad() && b.dim() > 0 && impl(out).batch.padding.use == Padding::in_mean)
+    impl(out).batch.padding = {};  // over the mean of a mask
   if (impl(a).formula || impl(b).formula) mark_quotient(out, a, b, {});
   return out;
 }

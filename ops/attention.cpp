@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "engine/autograd/formula.h"
+#include "engine/autograd/padding.h"
 #include "engine/meta/meta.h"
 #include "ops/convert.h"
 #include "ops/fused_attention.h"
@@ -329,6 +330,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   for (const Tensor& x : {query, key}) {  // the reshapes may have hidden that the batch is first
     if (x.dim() == out.dim() && impl(x).batch.place == BatchMark::first) impl(out).batch = impl(x).batch;
   }
+  if (!mask.defined() && !options.causal) mark_padding(out, padding_along(key, key.dim() - 2));
   mark_if_across_rows(out, key, key.dim() - 2, op.name());
   return out;
 }

@@ -1,5 +1,6 @@
 // Losses over classes. Plain cross-entropy has its own kernels; with weights or smoothing it is made of other ops.
 #include "engine/autograd/formula.h"
+#include "engine/autograd/padding.h"
 #include "ops/create.h"
 #include "ops/fused_kernels.h"
 #include "ops/index.h"
@@ -58,6 +59,20 @@ Tensor over_classes(const Tensor& terms, const Tensor& weights) {
   Tensor column = weights;
   for (int dim = 2; dim < terms.dim() && weights.defined(); ++dim) column = column.unsqueeze(-1);
   return sum(weights.defined() ? terms * column : terms, class_dim(terms));
+}
+
+// The scores, marked if the loss is going to count their padding.
+Tensor with_padding(const Tensor& scores, const Tensor& classes, const CrossEntropyOptions& options) {
+  const Padding padding = padding_along(scores, ~std::bitset<Shape::max_size>().set(class_dim(scores)), Padding::seen);
+  const auto has = [](const Tensor& x, double value) {
+    return x.defined() && (!may_look_at(x) || std::ranges::count(x.to_vector<double>(), value) != 0);
+  };
+  if (padding.use == Padding::none || options.reduction == Reduction::none ||
+      has(classes, static_cast<double>(options.ignore_index)) || has(options.weight, 0))
+    return scores;
+  Tensor marked = Access::make<const TensorImpl&>(impl(scores));
+  mark_padding(marked, padding);
+  return marked;
 }
 
 Tensor of_log_probabilities(const Tensor& logs, const Tensor& classes, const Tensor& weights,
@@ -143,9 +158,10 @@ Tensor CrossEntropy::operator()(const Tensor& logits, const Tensor& classes, Cro
     return reduced(-over_classes(log_softmax(widened(logits), dim) * target, weights), options.reduction);
   }
   require_classes(op, logits, classes);
-  if (!weights.defined() && share == 0) return fused(op, logits, classes, options);
+  const Tensor scores = with_padding(logits, classes, options);
+  if (!weights.defined() && share == 0) return fused(op, scores, classes, options);
   op->check_indices(as_contiguous(classes), logits.size(dim), options.ignore_index, out_of_range);
-  return of_log_probabilities(log_softmax(widened(logits), dim), classes, weights, options);
+  return of_log_probabilities(log_softmax(widened(scores), dim), classes, weights, options);
 }
 
 template <class>
@@ -156,7 +172,7 @@ Tensor nll_loss(const Tensor& input, const Tensor& target, const CrossEntropyOpt
   require_classes(op, input, target);
   op->check_indices(as_contiguous(target), input.size(class_dim(input)), options.ignore_index,
                     "nll_loss: class {} is out of range for {} classes, which count from 0.");
-  return of_log_probabilities(input, target, weights, options);
+  return of_log_probabilities(with_padding(input, target, options), target, weights, options);
 }
 template Tensor nll_loss<>(const Tensor&, const Tensor&, const CrossEntropyOptions&);
 

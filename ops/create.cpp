@@ -120,6 +120,7 @@ Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOp
   for (const std::int64_t end : {low, high - 1}) require_holds("randint", options.dtype.value_or(DType::int64), end);
   const Tensor out = empty(shape, DType::int64, device_of(options));
   Op("randint", out)->random_integers(out, take_for(out), low, high);
+  note_drawn(out);
   return finish(out, options);
 }
 
@@ -136,6 +137,7 @@ Tensor randperm(std::int64_t n, TensorOptions options) {
     order[i] = other == i ? i : order[other];
     order[other] = i;
   }
+  note_drawn(shuffled);
   return finish(shuffled.to(device_of(options)), options);
 }
 
@@ -148,6 +150,7 @@ Tensor multinomial(const Tensor& probabilities, std::int64_t count) {
   op->check_indices(out, rows.size(1), 0,
                     "multinomial: a row of the probabilities has a negative, infinite or NaN entry, or sums to 0. Were "
                     "they logits? Apply softmax first.");
+  note_drawn(out);
   return probabilities.dim() == 1 ? out[0] : out;
 }
 
@@ -167,6 +170,7 @@ Tensor multinomial(const Tensor& probabilities, std::int64_t count, bool replace
       (amin(probabilities, -1) >= 0) & isfinite(amax(probabilities, -1)) & (amin(first.values, -1) > 0),
       "multinomial: a row of the probabilities has a negative, infinite or NaN entry, or fewer above 0 than are "
       "to be drawn. Were they logits? Apply softmax first.");
+  note_drawn(first.indices);
   return first.indices;
 }
 

@@ -103,9 +103,17 @@ bool shuffles_rows(const Tensor& x, int dim, const Tensor& indices) {
   return !std::ranges::is_sorted(places) && are_distinct(places);
 }
 
+// Whether each of a shard's rows gets others at random, as its negatives.
+bool draws_rows(const Tensor& x, int dim, const Tensor& indices) {
+  const BatchMark& batch = impl(x).batch;
+  return impl(indices).batch.indices == BatchMark::drawn && dim == batch.dim() && batch.rows > 0 &&
+         x.size(dim) == batch.rows && indices.numel() % batch.rows == 0;
+}
+
 Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const Shape& shape, bool each,
             const char* message) {
   Tensor out = picked(op.name(), x, indices, shape, checked(op, x, dim, indices, each, message));
+  if (draws_rows(x, dim, indices)) mark_nonlinear(out, "picking rows at random");
   if (shuffles_rows(x, dim, indices)) mark_nonlinear(out, "putting the rows in another order");
   return out;
 }
@@ -138,8 +146,7 @@ bool keeps_rows_apart(const Tensor& x, const Tensor& indices, const Tensor& sour
   const BatchMark& batch = impl(source).batch;
   if (how.each || !batch.is_cut || batch.rows == 0 || x.size(how.dim) % batch.rows != 0) return false;
   if (!depends_on_shard(indices)) return x.size(how.dim) == batch.rows;
-  return impl(indices).batch.width == BatchMark::selected && !x.device().is_meta() &&
-         are_distinct(indices.to_vector<std::int64_t>());
+  return impl(indices).batch.is_selected && !x.device().is_meta() && are_distinct(indices.to_vector<std::int64_t>());
 }
 
 // Sums of a shard's rows by class, say, are not the whole batch's.
@@ -148,7 +155,8 @@ Tensor sums_by_index(const Op& op, const Tensor& x, const Tensor& indices, const
   if (formula_of(indices) != nullptr) follow_all(op.name(), out, {x, source, indices});
   if (how.dim == 0) mark_reduced(out, indices);
   const bool of_rows = how.dim == impl(source).batch.dim() || impl(indices).batch.dim() == (how.each ? how.dim : 0);
-  if (of_rows && !in_wrapped_forward() && !depends_on_shard(x) && !keeps_rows_apart(x, indices, source, how))
+  const bool may_be_nodes = in_wrapped_forward() && impl(indices).batch.indices != BatchMark::chosen;
+  if (of_rows && !may_be_nodes && !depends_on_shard(x) && !keeps_rows_apart(x, indices, source, how))
     mark_across_rows(out, depends_on_shard(source) ? source : indices, op.name());
   return out;
 }
@@ -165,7 +173,7 @@ Tensor rows_where(const Op& op, const Tensor& x, const Tensor& mask) {
   const Tensor indices = places.narrow(0, 0, count).to(x.device());
   follow_batch(op.name(), NodeKind::op, {&indices, 1}, {&mask, 1});
   Tensor out = picked(op.name(), x, indices, with_size(x.shape(), 0, count), {0, false});
-  impl(out).batch.width = BatchMark::selected;
+  impl(out).batch.is_selected = true;
   return out;
 }
 

@@ -5,7 +5,7 @@
 #include <bitset>
 
 #include "engine/autograd/formula.h"
-#include "engine/autograd/unseen.h"
+#include "engine/autograd/padding.h"
 #include "engine/runtime/warn.h"
 #include "ops/math.h"
 #include "ops/op.h"
@@ -122,6 +122,7 @@ Tensor extreme(const char* name, Reducer reducer, const Tensor& x, const Dims& d
   const Op op(name, x);
   const Plan plan(op, x, dims);
   op.require(plan.count > 0, "there is no element to choose in a tensor of shape {}.", x.shape());
+  if (reducer == Reducer::max) note_lengths(x);
   Tensor out = run(op, reducer, x, plan, keepdim);
   differentiable(
       op.record(out, {x}, [x = saved_for(x, x), out = saved_for(x, out), kept = plan.kept, dims](const Tensor& grad) {
@@ -141,6 +142,7 @@ Tensor place_of(const char* name, Reducer reducer, const Tensor& x, int dim, boo
   op->arg_extreme(reducer, out, as_contiguous(is_floating(x.dtype()) ? widened(x.detach()) : x.to(DType::int64)),
                   extent_around(x.shape(), op.dim(dim, x)));
   follow_batch(name, NodeKind::op, {&out, 1}, {&x, 1});
+  if (depends_on_shard(x)) impl(out).batch.indices = BatchMark::chosen;
   plan.mark_statistic(out, x, name);
   return out;
 }
@@ -154,13 +156,21 @@ Tensor any_or_all(const char* name, Reducer reducer, const Tensor& x, const Dims
   return out;
 }
 
+// Padding that is masked has no weight, and is at one of the ends.
+void mark_unless_masked(const Tensor& weights, bool log) {
+  const Padding padding = padding_along(weights, weights.dim() - 1);
+  if (padding.use == Padding::none || weights.numel() == 0 || !may_look_at(weights)) return;
+  const Tensor ends = constant_of(weights).slice(-1, 0, weights.size(-1), weights.size(-1) - 1);
+  if (std::ranges::min(ends.to_vector<double>()) > (log ? -60 : 1e-26)) mark_padding(weights, padding);
+}
+
 Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
   if (input.defined() && input.dim() == 0) return softmax_along(name, input.unsqueeze(0), dim, log)[0];
   const Op op(name, input);
   op.require_floating({input});
   if (op.dim(dim, input) != input.dim() - 1) {
     Tensor out = softmax_along(name, input.transpose(dim, -1), -1, log).transpose(dim, -1);
-    impl(out).batch = impl(input).batch;
+    mark_padding(out, std::exchange(impl(out).batch, impl(input).batch).padding);
     mark_mixing(out, input, op.dim(dim, input), name);
     return out;
   }
@@ -177,6 +187,7 @@ Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
         kernels(grad.device()).softmax_grad(result, as_contiguous(grad), *out, log);
         return Gradients{result};
       }));
+  mark_unless_masked(out, log);
   mark_mixing(out, input, op.dim(dim, input), name);
   return out;
 }
@@ -206,12 +217,12 @@ Tensor mean_as(Result result, const Tensor& x, const Dims& dims, bool keepdim) {
     mark_mean(out, x, count);
     return out;
   }
-  if (const std::uint16_t width = width_of_mean(x, plan.reduced)) impl(out).batch.width = width;
+  mark_padding(out, padding_along(x, plan.reduced, Padding::in_mean));
   linear_in(out, x, [=](const Tensor& terms) { return mean_as(result, terms, dims, keepdim); });
   if (const Formula* inner = formula_of(x); inner != nullptr && inner->count && formula_of(out) != nullptr) {
     Count nested = *inner->count;  // a mean of means over the batch has the product of their counts
     nested.number *= count;
-    if (nested.kind < Count::Kind::sum) mark_term(out, x, nested);
+    if (!nested.is_undivided()) mark_term(out, x, nested);
   }
   return out;
 }

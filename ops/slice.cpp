@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "engine/autograd/formula.h"
+#include "engine/autograd/padding.h"
 #include "ops/index.h"
 #include "ops/op.h"
 
@@ -41,6 +42,7 @@ Tensor stepped(const char* name, const Tensor& x, int dim, std::int64_t first, s
   });
   // Every second row is the same choice on a shard as on the whole batch, if all shards have an even number.
   if (step == 1 || (impl(x).batch.is_cut && x.size(dim) % step != 0)) pick_rows(out, x, dim, first);
+  if (length == 1) pick_step(out, x, dim, first);
   return linear_in(out, x, [=](const Tensor& terms) { return stepped(name, terms, dim, first, length, step); });
 }
 

@@ -24,6 +24,7 @@ Sorted first_in_order(const char* name, const Tensor& x, std::optional<std::int6
   if (places.numel() != 0) op->sort(places.reshape({-1, k}), rows.reshape({-1, n}), descending);
   Sorted result{{}, places.transpose(d, -1).contiguous()};
   follow_batch(name, NodeKind::op, {&result.indices, 1}, {&x, 1});
+  if (depends_on_shard(x)) impl(result.indices).batch.indices = BatchMark::chosen;
   mark_if_across_rows(result.indices, x, d, name);
   result.values = gather(x, d, result.indices);
   return result;

@@ -44,7 +44,9 @@ struct Inputs {
     }
     if (own.is_shard() && before.is_shard() && own.first_row != before.first_row) batch.first_row = -1;
     batch.unseen = before.unseen | own.unseen;
-    batch.width = std::max(before.width, own.width);
+    batch.padding = std::max(before.padding, own.padding);
+    batch.is_selected = before.is_selected || own.is_selected;
+    batch.indices = std::max(before.indices, own.indices);
     batch.over_rows = false;
   }
 
@@ -79,6 +81,7 @@ void follow_batch(std::string_view op, NodeKind kind, std::span<const Tensor> ou
   if (LossScope* scope = joined ? innermost<LossScope>() : nullptr) scope->joined = true;
   for (const Tensor& output : outputs) {
     impl(output).batch = joined ? BatchMark{BatchMark::whole} : batch;
+    if (output.dtype() != DType::int64) impl(output).batch.indices = BatchMark::given;
     if (all.leading != nullptr && output.dim() != all.leading->dim() && batch.inner_dim >= 0)
       impl(output).batch.inner_dim = -1;
     if (all.reduced_rows != 0 && !joined && !nonlinear && !batch.is_shard())

@@ -1,5 +1,6 @@
 // Formulas on tensors, and the reductions that make terms.
 #include "engine/autograd/marking.h"
+#include "engine/autograd/padding.h"
 #include "engine/autograd/unseen.h"
 
 namespace shoal::detail {
@@ -68,7 +69,7 @@ Tensor as_shard(const Tensor& tensor, int dim, bool is_cut) {
   const int own_dim = wrap_dim("shard", dim, tensor.shape());
   impl(shard).batch = {own_dim == 0 ? BatchMark::first : BatchMark::inner, tensor.size(dim), own_dim, is_cut};
   impl(shard).batch.unseen = impl(tensor).batch.unseen;
-  if (impl(tensor).batch.width != BatchMark::selected) impl(shard).batch.width = impl(tensor).batch.width;
+  impl(shard).batch.padding = impl(tensor).batch.padding;
   if (!is_of_shard(formula_of(shard))) impl(shard).formula = nullptr;
   return shard;
 }
@@ -103,7 +104,7 @@ void mark_term(const Tensor& out, const Tensor& x, Count count) {
   if (!one_row && batch.first_row >= 0 && batch.is_cut) return mark_across_rows(out, x, "picking rows by their place");
   const auto formula = make_recycled<Formula>();
   formula->of_shard = depends_on_shard(x) || depends_on_shard(out);
-  formula->is_sum = count.kind == Count::Kind::sum || count.kind == Count::Kind::library_sum;
+  formula->is_sum = count.is_undivided();
   if (count.kind == Count::Kind::library_sum && impl(out).batch.place == BatchMark::whole)
     count.kind = Count::Kind::sum;
   if (formula->is_sum && is_partial(x)) impl(out).storage->is_partial = true;
@@ -117,8 +118,9 @@ void mark_term(const Tensor& out, const Tensor& x, Count count) {
   if (const int dim = std::max(batch.dim(), 0); dim < x.dim()) count.length = static_cast<double>(x.size(dim));
   count.is_cut = batch.is_cut;
   const bool is_plain_mean = !formula->is_sum && !count.tensor.defined();
-  count.width =
-      std::max(batch.width, is_plain_mean ? width_of_mean(x, std::bitset<Shape::max_size>().set()) : std::uint16_t{0});
+  count.padding = batch.padding;
+  if (is_plain_mean)
+    count.padding = std::max(count.padding, padding_along(x, std::bitset<Shape::max_size>().set(), Padding::in_mean));
   count.unseen |= impl(out).batch.unseen | batch.unseen;
   if (task_context().reads.rows == formula->rows) count.numbers = task_context().reads.numbers;
   formula->of_one_row = one_row;

@@ -46,6 +46,7 @@ struct Count {
   double length = 0;             // their size along the batch
   double divisor = 0;            // a part of `number` that could count the shard's items; its rows, for `elements`
   double read = 0;               // the one sum that the program had read, if `number` is a fraction
+  double below = 0, gap = 0;     // a factor of `number` is the nearest sum that it had read, plus a gap
   bool hides_guard = false;      // `number` may be a multiple of a count of 0 that was clamped before item()
   bool is_ambiguous = false;     // it has been read twice, as a true count and as such a clamped one
   bool is_own = false;           // the divisor is known to count this shard's items
@@ -53,11 +54,13 @@ struct Count {
 
   // What was reduced.
   std::uint64_t numbers = 0, unseen = 0;  // hashes: see unseen.h
-  std::uint16_t width = 0;                // as in BatchMark
+  Padding padding{};                      // as in BatchMark
   bool is_cut = false;                    // likewise
   bool of_weights = false;                // it has no data in it
   bool of_statistic = false;              // it had met a statistic of its own rows, as y - mean(y) has
   bool by_loop = false;                   // the program has added the rows up one by one
+
+  bool is_undivided() const { return kind == Kind::sum || kind == Kind::library_sum; }
 };
 
 // One of three things: a term with its count, a linear function of `operands`, or the mark of a non-linear op.

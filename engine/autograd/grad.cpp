@@ -42,7 +42,7 @@ void select(Selection& selection, const Node* root) {
 void warn_if_weighted(const Tensor& output, const Selection& selection) {
   const Formula* formula = formula_of(output);
   const bool is_mean = formula != nullptr && formula->of_shard &&
-                       !(formula->is_sum && (!formula->count || formula->count->kind >= Count::Kind::sum));
+                       !(formula->is_sum && (!formula->count || formula->count->is_undivided()));
   const auto joins = [&](const Node* node) {
     return node->kind == NodeKind::collective && any_input_in(selection.wanted, *node);
   };

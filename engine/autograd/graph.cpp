@@ -110,7 +110,8 @@ void note_op(std::string_view name, NodeKind kind, std::span<const Tensor> outpu
     if (!input.defined()) continue;
     const TensorImpl& self = impl(input);
     knows_batch = knows_batch || self.formula || self.reduced_rows != 0 || self.batch.place != BatchMark::unknown ||
-                  self.storage->shard_rows != 0 || self.storage->reduced_rows != 0;
+                  self.batch.indices != BatchMark::given || self.storage->shard_rows != 0 ||
+                  self.storage->reduced_rows != 0;
     of_data = of_data && role_of(input) == Role::data;
   }
   for (const Tensor& output : outputs) {

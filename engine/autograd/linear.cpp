@@ -81,7 +81,7 @@ void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Fact
     formula->terms += own->terms;
     formula->factors |= own->factors;
     formula->counts_vary = formula->counts_vary || own->counts_vary;
-    formula->is_sum = formula->is_sum && own->is_sum && (!own->count || own->count->kind >= Count::Kind::sum);
+    formula->is_sum = formula->is_sum && own->is_sum && (!own->count || own->count->is_undivided());
 
     if (chosen == nullptr || (own->of_shard && !chosen->of_shard)) chosen = own;
   }

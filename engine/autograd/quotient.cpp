@@ -24,6 +24,20 @@ const Reads::Sum* read_as(const Reads& reads, double number, std::optional<std::
   return found == reads.sums.end() ? nullptr : found;
 }
 
+// For a number that is none of the sums that were read, but may have been computed from one.
+void find_nearest_read(Count& count, double number, std::int64_t rows) {
+  const Reads& reads = task_context().reads;
+  const bool is_alone = std::ranges::count(reads.sums, rows, &Reads::Sum::rows) == 1;
+  for (const Reads::Sum& sum : reads.sums) {
+    if (sum.rows != rows || rows == 0) continue;
+    if (is_alone && number != std::floor(number)) count.read = sum.value;
+    const double gap = number - sum.value;
+    if (sum.value < 0 || gap <= 0 || (count.gap != 0 && count.gap < gap)) continue;
+    count.below = sum.value;
+    count.gap = gap;
+  }
+}
+
 // Gives the count what is known of the read that `number` comes from. False if it comes from none.
 bool take_read(Count& count, double number, std::int64_t rows) {
   const Reads& reads = task_context().reads;
@@ -34,8 +48,7 @@ bool take_read(Count& count, double number, std::int64_t rows) {
   if (read == nullptr) {
     const auto was_raised = [](const Reads::Sum& sum) { return sum.excess > 0; };
     count.hides_guard = !count.is_own && std::ranges::any_of(reads.sums, was_raised);
-    if (reads.sum_count == 1 && reads.sums[0].rows == rows && number != std::floor(number))
-      count.read = reads.sums[0].value;
+    find_nearest_read(count, number, rows);
     return rows > 1 && read_as(reads, number - static_cast<double>(rows), rows) != nullptr;
   }
   if (number == 0 || count.tensor.defined()) return true;
@@ -59,7 +72,6 @@ void divide_count(Count& count, double number, std::int64_t rows) {
     count.divisor = number == count.elements ? shards : number;
   const bool is_own = take_read(count, number, rows) || number == count.elements || number == count.length;
   count.is_own = count.is_own || is_own;
-  if (!is_own && std::fmod(number, shards) != 0 && read_as(reads, number - 1, rows) != nullptr) count.shift = 1;
   const LossScope* scope = innermost<LossScope>();
   if (is_own || !count.is_cut || scope == nullptr || scope->counting || number <= shards ||
       std::fmod(number, shards) == 0 || read_as(scope->before, number) == nullptr)
@@ -73,7 +85,7 @@ void divide_count(Count& count, double number, std::int64_t rows) {
 // Whether the quotient of two means is that of their sums, times the same number on every shard.
 bool count_alike(const Count& a, const Count& b, std::int64_t rows) {
   const auto by_rows = [&](const Count& count) { return std::fmod(count.number, static_cast<double>(rows)) == 0; };
-  return !b.tensor.defined() && (a.kind >= Count::Kind::sum || a.number == b.number || (by_rows(a) && by_rows(b)));
+  return !b.tensor.defined() && (a.is_undivided() || a.number == b.number || (by_rows(a) && by_rows(b)));
 }
 
 }  // namespace
@@ -107,15 +119,15 @@ void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::opt
   const bool of_rows =
       above == nullptr && a.dim() == 0 && impl(a).batch.is_shard() && !is_one_row(a) && below != nullptr;
   const bool of_means = above != nullptr && above->count && !above->count->tensor.defined() && below != nullptr &&
-                        below->count && below->count->kind < Count::Kind::sum && b.numel() == 1;
+                        below->count && !below->count->is_undivided() && b.numel() == 1;
   if (!of_rows && !of_means && (above == nullptr || !above->is_sum)) return;
   // After a shard's own count, a further divisor is a factor.
   if (above != nullptr && above->count && above->count->tensor.defined() && (!number || above->count->is_own)) return;
 
   const auto formula = make_recycled<Formula>();
   formula->of_shard = depends_on_shard(a) || depends_on_shard(b);
-  const bool by_mean = of_means && below->of_shard && above->count->kind >= Count::Kind::sum &&
-                       above->count->scale == 1 && below->count->scale == 1;
+  const bool by_mean = of_means && below->of_shard && above->count->is_undivided() && above->count->scale == 1 &&
+                       below->count->scale == 1;
   const bool is_count = below != nullptr && !(below->count && below->count->of_statistic);
   const bool by_statistic = !is_count && may_be_of_shard(b, rows_behind(a));  // a variance of the targets, say
   const bool is_unlike = of_means && !count_alike(*above->count, *below->count, rows_behind(a));
@@ -134,8 +146,8 @@ void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::opt
   // did not compute from its shard, such as the count of the whole batch.
   const LossScope* criterion = innermost<LossScope>();
   const bool from_outside = criterion != nullptr && !criterion->counting && is_of_shard(above);
-  const bool is_constant = (from_outside || (below == nullptr && impl(b).reduced_rows == 0)) && !depends_on_shard(b) &&
-                           count.kind >= Count::Kind::sum;
+  const bool is_constant =
+      (from_outside || (below == nullptr && impl(b).reduced_rows == 0)) && !depends_on_shard(b) && count.is_undivided();
   count.kind = (number || is_constant) && count.kind != Count::Kind::items ? Count::Kind::doubtful : Count::Kind::items;
   if (above != nullptr) {
     const bool per_row = std::fmod(above->shift, static_cast<double>(formula->rows)) == 0;
@@ -147,7 +159,7 @@ void mark_quotient(const Tensor& out, const Tensor& a, const Tensor& b, std::opt
   if (number) divide_count(count, *number, formula->rows);
   if (!number) {
     count.tensor = copy_of(b);  // the user may go on to all-reduce it for a log
-    count.width = 0;
+    if (count.padding.use == Padding::in_mean) count.padding = {};
     count.of_shard = depends_on_shard(b);
     count.is_own = count.of_shard || (below != nullptr && below->rows == formula->rows);
   }

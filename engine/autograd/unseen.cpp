@@ -64,18 +64,6 @@ void note_factor(double number, const Tensor& x) {
     note_divisor(static_cast<double>(rows), x);
 }
 
-std::uint16_t width_of_mean(const Tensor& x, std::bitset<Shape::max_size> dims) {
-  const Reads& reads = task_context().reads;
-  const BatchMark& batch = impl(x).batch;
-  if (reads.extreme <= 1 || batch.dim() < 0 || batch.rows == 0 || batch.width == BatchMark::selected) return 0;
-  for (int dim = 0; dim < x.dim(); ++dim) {
-    const double size = static_cast<double>(x.size(dim)) / static_cast<double>(dim == batch.dim() ? batch.rows : 1);
-    if (dims[dim] && size > 1 && (size == reads.extreme || size == reads.extreme - 1))  // tokens may be shifted by one
-      return static_cast<std::uint16_t>(static_cast<std::int64_t>(reads.extreme));
-  }
-  return 0;
-}
-
 void note_noise(const Tensor& like) {
   Noise::Draw& first = task_context().noise.like;
   if (first.rows == 0 && like.dim() > 0 && !in_wrapped_forward() && impl(like).storage->role != Role::parameter)
@@ -87,6 +75,10 @@ void note_noise(const Shape& shape) {
   if (shape.size() == 0 || shape[0] <= 1 || shape[0] != noise.by_shape.rows || in_wrapped_forward()) return;
   if (noise.draws == 0) noise.by_shape = next_draw(shape);
   if (count_elements(shape) == noise.by_shape.elements) ++noise.draws;
+}
+
+void note_drawn(const Tensor& indices) {
+  if (task_context().reads.after_forward || task_context().scope) impl(indices).batch.indices = BatchMark::drawn;
 }
 
 std::uint64_t hash_of_sample(const Tensor& tensor) {

@@ -3,8 +3,6 @@
 // such a value meets the rows it is hashed, and the shards compare the hashes along with their counts.
 #pragma once
 
-#include <bitset>
-
 #include "engine/tensor_impl.h"
 
 namespace shoal::detail {
@@ -20,11 +18,11 @@ void note_number(double number, const Tensor& x = {});
 void note_divisor(double number, const Tensor& x);
 // The same, if `x` is about to be multiplied by one over those rows.
 void note_factor(double number, const Tensor& x);
-// The length of the shard's longest row, if the program has read it and a mean of `x` over `dims` runs along it; or 0.
-std::uint16_t width_of_mean(const Tensor& x, std::bitset<Shape::max_size> dims);
 // Random numbers are about to be drawn, one for each element of `like`, or of this shape.
 void note_noise(const Tensor& like);
 void note_noise(const Shape& shape);
+// These whole numbers have been drawn. Before a forward pass they are data, and after its start they may pick rows.
+void note_drawn(const Tensor& indices);
 
 // Of the tensor's first elements; never 0. It waits for a GPU.
 std::uint64_t hash_of_sample(const Tensor& tensor);

@@ -44,9 +44,12 @@ struct Reads {
   std::array<Sum, 8> sums{};  // the latest that are sums, and so may be counts
   std::size_t sum_count = 0;
   double extreme = 0;            // the latest that is no sum, and so may be the length of the longest row
+  double uneven = 0;             // the longest of the latest lengths, if they were not all equal
   std::int64_t summed_rows = 0;  // this rank's, if the last pass added up the ranks' sums
   bool counted_none = false;     // the latest was a sum below 1
   bool after_loss = false;       // no forward pass has begun since that loss
+  bool after_forward = false;    // a wrapper's has
+  bool waits = false, loops_over_steps = false;  // see autograd/padding.h
 };
 
 // The noise that a task has drawn, perhaps for its rows, since a rank's last backward pass.

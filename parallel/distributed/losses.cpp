@@ -26,7 +26,7 @@ Tensor placeholder_term(const Tensor& output, const Formula& formula, std::int64
   Tensor total;
   for (const Tally::Term& term : terms.tally().terms) {
     const Tensor zero = filled(output.shape(), 0, output.dtype(), output.device());
-    const bool is_sum = formula.count && formula.count->kind >= Count::Kind::sum;
+    const bool is_sum = formula.count && formula.count->is_undivided();
     const Count count =
         is_sum ? *formula.count : Count{Count::Kind::items, term.of_shard ? static_cast<double>(rows) : 1};
     mark_term(zero, term.of_shard ? as_shard(shard, 0) : zero, count);

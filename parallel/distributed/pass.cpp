@@ -124,7 +124,7 @@ bool is_sum_of_output(const Root& root) {
 
 bool is_sum(const Tensor& loss) {
   const Formula* formula = formula_of(loss);
-  return formula != nullptr && formula->count && formula->count->kind >= Count::Kind::sum && formula->count->scale == 1;
+  return formula != nullptr && formula->count && formula->count->is_undivided() && formula->count->scale == 1;
 }
 
 // losses.backward(ones_like(losses)) is sum(losses).backward().

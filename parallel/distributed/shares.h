@@ -29,13 +29,14 @@ struct Tally {
     unweighted,
   };
   struct Hashes {  // see engine/autograd/unseen.h
-    std::uint64_t numbers = 0, tensors = 0, bare = 0, factors = 0, width = 0;
+    std::uint64_t numbers = 0, tensors = 0, bare = 0, factors = 0;
+    Padding padding{};
   };
   // What the ranks tell each other of a term, as it lies in memory. See Count.
   struct Facts {
     double count = 0;
     double excess = 0, added = 0;  // what a guard has added to the count, and how much of that the whole batch gets
-    double scale = 1, divisor = 0, shift = 0, most = INFINITY, read = 0;
+    double scale = 1, divisor = 0, shift = 0, most = INFINITY, read = 0, below = 0, gap = 0;
     std::int64_t rows = 0;
     Hashes hashes{};
     Rule rule = Rule::by_rows;
@@ -115,7 +116,7 @@ void warn_of_factor(const char* operation);
 // Warns if a term has other hashes than it had on the shards before, which `seen` collects.
 void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Hashes& hashes);
 // The same for the shards' outputs, which are to be gathered.
-void compare_widths(const char* operation, std::span<const Tensor> parts);
+void compare_padding(const char* operation, std::span<const Tensor> parts);
 
 std::string encode(std::span<const Tally> own);
 // The shares of this rank's shards. With a group, `notes` are all ranks' encode(), and it is a collective if a count is

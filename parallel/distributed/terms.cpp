@@ -40,12 +40,12 @@ void set_count(Tally::Term& term, const Count& count) {
   term.is_own = count.is_own;
   term.shift = count.shift;
   term.read = count.read;
+  term.gap = count.tensor.defined() ? 0 : count.gap;
+  term.below = count.below;
   term.hides_guard = count.hides_guard;
   if (count.number > 0) term.most = count.most * count.number;
   term.has_offset = count.offset > 1e-4;
-  term.hashes = {.numbers = count.numbers,
-                 .tensors = count.unseen,
-                 .width = count.width == BatchMark::selected ? 0U : count.width};
+  term.hashes = {.numbers = count.numbers, .tensors = count.unseen, .padding = count.padding};
   term.count_is_tensor = count.tensor.defined();
   term.count_is_of_shard = count.of_shard;
   term.added = count.added * count.number;
@@ -85,6 +85,11 @@ bool has_no_items(const Tally::Term& term, const Count& count, const Tensor& val
   if (const LossScope* scope = innermost<LossScope>(); scope != nullptr && scope->counting)
     return count.stands_for_none;  // it has no values
   return value.numel() == 1 && value.device().is_cpu() && value.item() == 0;
+}
+
+bool has_summed_nothing(const Tensor& value) {
+  const LossScope* scope = innermost<LossScope>();
+  return (scope == nullptr || !scope->counting) && value.numel() == 1 && constant_of(value).item() == 0;
 }
 
 bool is_over_rows(const Formula& formula) {
@@ -253,6 +258,8 @@ void Terms::add(const Tensor& tensor, bool is_root, Outer outer) {
   if (formula->count->stands_for_none && term.rule == Rule::divided && term.rows > 1 && tensor.numel() == 1 &&
       constant_of(tensor).item() != 0)
     tally_.nonlinear = "dividing by 1 in place of a count of 0 (divide by clamp_min(count, 1) while it is a tensor)";
+  if (term.hides_guard && !term.is_own && term.count > 1 && has_summed_nothing(tensor))
+    tally_.nonlinear = "dividing by a multiple of a clamped count of 0 (divide by the count while it is a tensor)";
   if (term.rule == Rule::undivided && formula->may_be_mean) term.divisor = term.count;
 }
 

@@ -11,6 +11,47 @@ namespace {
 using Rule = Tally::Rule;
 using Term = Tally::Term;
 
+void warn_of_shift(const char* operation, double shift) {
+  warn(Warning::unknown_count,
+       "{}: the loss divides by a count to which {:g} is added on every shard, where one device would add it once. To "
+       "guard against a count of 0, clamp it.",
+       operation, shift);
+}
+
+// Each shard's divisor may be a sum that it has read with item(), plus one number. Below 1 that is a guard, and
+// applies once. A whole number may be the wrong answers beside a count of the right ones, but not step after step.
+void join_gap(const char* operation, std::span<const Tally* const> all, std::size_t k, Total& total) {
+  const Term& lead = all[0]->terms[k];
+  const auto rows = static_cast<double>(lead.rows);
+  if (lead.rule != Rule::divided || lead.gap == 0 || total.all_own || (lead.adds_up && total.same_counts)) return;
+  bool same_gaps = true, per_row = std::fmod(lead.count, rows) == 0;
+  double items = 0;
+  int filled = 0;
+  for (const Tally* shard : all) {
+    const Term& term = shard->terms[k];
+    if (term.rows == 0) continue;
+    same_gaps = same_gaps && std::abs(term.gap - lead.gap) <= 1e-6 * (std::max(term.below, lead.below) + lead.gap);
+    per_row = per_row && term.count * rows == lead.count * static_cast<double>(term.rows);
+    items += term.below;
+    ++filled;
+  }
+  if (per_row) return;
+  if (same_gaps && (lead.gap < 0.999 || filled == 1)) {
+    total.count = lead.count * (items + lead.gap) / (lead.below + lead.gap);
+    total.all_own = total.has_gap = true;
+    total.by_rows = false;
+    return;
+  }
+  thread_local std::array<std::pair<double, int>, 16> streaks{};  // by term
+  auto& [gap, streak] = streaks[k % streaks.size()];
+  streak = !same_gaps ? 0 : std::abs(lead.gap - gap) < 1e-3 ? streak + 1 : 1;
+  gap = lead.gap;
+  const bool may_be_chance = gap > 1.5 && gap == std::floor(gap);
+  if (streak < (may_be_chance ? 8 : 1)) return;
+  streak = 0;
+  warn_of_shift(operation, gap);
+}
+
 void check_divisor(const char* operation, const Term& lead, const Total& total, std::size_t shards) {
   const auto rows = static_cast<double>(lead.rows);
   if (lead.rule == Rule::undivided && (lead.of_shard ? total.same_counts && !(total.all_divided && total.same_rows)
@@ -37,12 +78,8 @@ void check_divisor(const char* operation, const Term& lead, const Total& total, 
          "gradient is too small. Divide by this rank's own count.",
          operation, shards);
   }
-  if (lead.shift != 0 && total.same_shifts && !(total.same_rows && std::fmod(lead.shift, rows) == 0)) {
-    warn(Warning::unknown_count,
-         "{}: the loss divides by a count to which {} is added on every shard, where one device would add it once. To "
-         "guard against a count of 0, clamp it.",
-         operation, lead.shift);
-  }
+  if (lead.shift != 0 && total.same_shifts && !(total.same_rows && std::fmod(lead.shift, rows) == 0))
+    warn_of_shift(operation, lead.shift);
   if (lead.of_shard && !lead.is_joined && !total.on_gpu && total.count > lead.most) {
     warn(Warning::nonlinear_mean,
          "{}: the loss divides by a count with an upper bound of {}, which the whole batch's {} is above, so the "
@@ -117,7 +154,7 @@ void check_derived(const char* operation, std::span<const Tally* const> all, std
          "so the result may not be one device's. Divide by the clamped count while it is a tensor.",
          operation);
   }
-  if (lead.rule != Rule::divided || lead.read == 0 || lead.is_own || total.same_counts) return;
+  if (lead.rule != Rule::divided || lead.read == 0 || lead.is_own || total.has_gap || total.same_counts) return;
   const auto follows = [&](auto member) {
     return std::ranges::all_of(all, [&](const Tally* shard) {
       const Term& term = shard->terms[k];
@@ -170,6 +207,7 @@ Total total_of(const char* operation, std::span<const Tally* const> shards, std:
     total.all_own = total.all_own && term.is_own;
     total.same_shifts = total.same_shifts && term.shift == lead.shift;
   }
+  join_gap(operation, shards, k, total);
   if (lead.rule == Rule::divided && lead.of_shard && !lead.adds_up && !total.all_own)
     warn_if_never_differs(operation, lead, k, total);
   if (lead.adds_up && lead.rule == Rule::divided && total.same_counts && !total.by_rows) total.rule = Rule::unweighted;
@@ -213,12 +251,17 @@ void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Has
          "before it is cut, or after all_gather().",
          operation);
   }
-  if (differs(seen.width, hashes.width)) {
+  // Only one op's lengths are compared, since another's may be a number of features that fits by chance.
+  const Padding &own = hashes.padding, &first = seen.padding;
+  if (own.use >= Padding::in_mean && own.use == first.use && own.site == first.site && own.length != first.length) {
     warn(Warning::unknown_count,
-         "{}: a mean runs over the length of each shard's longest row, {} on one and {} on another. One device would "
-         "have more padding in it, so the result is not one device's. Leave the padding out of the mean with a mask.",
-         operation, seen.width, hashes.width);
+         "{}: {} runs over the length of each shard's longest row, {} on one and {} on another. One device would "
+         "have more padding in it, so the result is not one device's. Leave the padding out with a mask, or pad all "
+         "shards to one length.",
+         operation, own.use == Padding::in_mean ? "a mean" : "a softmax, a recurrence or a loss", first.length,
+         own.length);
   }
+  seen.padding = std::max(first, own);
   if (differs(seen.factors, hashes.factors)) warn_of_factor(operation);
   if (differs(seen.bare, hashes.bare)) {
     warn(Warning::unknown_count,
@@ -235,12 +278,9 @@ void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Has
   }
 }
 
-void compare_widths(const char* operation, std::span<const Tensor> parts) {
+void compare_padding(const char* operation, std::span<const Tensor> parts) {
   Tally::Hashes seen;
-  for (const Tensor& part : parts) {
-    if (const std::uint16_t width = impl(part).batch.width; width != BatchMark::selected)
-      compare_hashes(operation, seen, {.width = width});
-  }
+  for (const Tensor& part : parts) compare_hashes(operation, seen, {.padding = impl(part).batch.padding});
 }
 
 }  // namespace shoal::detail

@@ -9,6 +9,7 @@ struct Total {
   Tally::Rule rule;
   double count = 0, rows = 0;
   bool on_gpu = false, guarded = false;
+  bool has_gap = false;  // `count` has the number once that each shard has added to its own after item()
   // Of the shards that have rows:
   bool same_counts = true, same_rows = true, same_scales = true, same_shifts = true, all_divided = true, all_own = true;
   bool by_rows = true;    // each one's count is its rows

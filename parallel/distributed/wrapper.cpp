@@ -247,7 +247,10 @@ Distributed::Call::Call(const Distributed& wrapper, const std::vector<TensorArgu
   if (!state_.registry) return;
   if (!state_.on_own_devices) state_.require_on_device();
   task_context().has_peers = true;
-  if (task_context().recording) task_context().reads.after_loss = false;
+  if (Reads& reads = task_context().reads; task_context().recording) {
+    reads.after_loss = false;
+    reads.after_forward = true;
+  }
   const auto observer = std::make_shared<RankObserver>(state_.registry);
   observer->wrapping = std::shared_ptr<const Wrapping>(wrapper.state_, &state_.wrapping);
   if (trains()) observer->input_hash = state_.registry->consistency().hash_input(data);

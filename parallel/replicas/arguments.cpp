@@ -133,7 +133,7 @@ void gather_tensors(const std::vector<std::vector<TensorArgument>>& results,
     const Tensor& joined = *results[0][k].tensor = parallel::gather(parts, output_device, dim);
     if (parts.size() == 1) continue;
     warn_if_nonlinear("gather", joined);
-    compare_widths("gather", parts);
+    compare_padding("gather", parts);
     warn_unless_rows(parts[0], first_rows, dim);
     set_batch(joined, outer);
   }

@@ -116,6 +116,46 @@ TEST_CASE("rows that meet other rows warn") {
              [](In out, In y) { return mean(errors(out)[y >= 0]) / mean(errors(out)).detach(); });
 }
 
+TEST_CASE("random negatives and a codebook's statistics warn, and a rank's own graph does not") {
+  check_told("negatives", "at random", [](In out, In /*y*/) {
+    return mean(out * out[randint(0, out.size(0), {out.size(0)}, {.device = out.device()})]);
+  });
+  check_told("several for each row, and never the row itself", "at random", [](In out, In /*y*/) {
+    const std::int64_t rows = out.size(0);
+    const Tensor others = randint(0, rows - 1, {rows, 3}), places = others + (others >= arange(rows).unsqueeze(1));
+    return mean(out.unsqueeze(1) * out[places.to(out.device())]);
+  });
+  struct Net : nn::Module {
+    nn::Linear layer = Job::make_model();
+    SHOAL_MODULE(layer)
+    Tensor forward(In x, char way) {
+      const Tensor z = layer(x), table = zeros({4, 12}, {z.dtype(), z.device()});
+      if (way == 'm') return z + z[randperm(z.size(0), {.device = z.device()})];
+      const Tensor near = z.narrow(1, 0, 4), places = arange(z.size(0), {.device = z.device()});
+      if (way == 'e') return index_add(zeros_like(z), 0, places[argmax(near, 1) == 0], z[argmax(near, 1) == 0]);
+      const Tensor bins = way == 'c' ? argmin(near, 1) : way == 't' ? topk(near, 1).indices.flatten() : places / 2;
+      return index_add(table, 0, bins.to(DType::int64), z);
+    }
+  };
+  on_threads(2, [](ProcessGroup& group) {
+    Job job(group);
+    Net model, plain;
+    DistributedDataParallel ddp(model, group);
+    const Tensor x = job.own(job.x), edges = randint(0, 8, {2, 16});
+    CHECK_ERROR(mean(pow(ddp(x, 'm'), 2)).backward(), "at random");
+    for (const char codes : {'c', 't'}) CHECK_ERROR(mean(pow(ddp(x, codes), 2)).backward(), "index_add");
+    model.zero_grad();
+    for (const char own : {'e', 'g'}) {  // an expert's tokens, and graphs of two nodes
+      mean(pow(ddp(x, own), 2)).backward();
+      (mean(pow(cat({plain.forward(job.x.narrow(0, 0, 8), own), plain.forward(job.x.narrow(0, 8, 8), own)}), 2)))
+          .backward();
+      CHECK_CLOSE(model.layer.weight.grad(), plain.layer.weight.grad(), 1e-9);
+    }
+    const Tensor nodes = job.output();
+    CHECK_NOTHROW(mean(nodes[edges[0]] * nodes[edges[1]]).backward());  // drawn as data, before the forward pass
+  });
+}
+
 TEST_CASE("factors and divisors that are no count of the shard warn") {
   check_told("a loss of two terms times the rows", "unknown_count",
              [](In out, In /*y*/) { return (mean(out * out) + mean(abs(out))) * out.size(0); });

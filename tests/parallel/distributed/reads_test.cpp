@@ -95,3 +95,164 @@ TEST_CASE("a mean over each shard's longest row warns, and one with a mask is ex
     job.check(chosen(job.plain(job.x), buckets));
   });
 }
+
+TEST_CASE("a larger number that is added to a count after item() applies once, or warns") {
+  on_threads(2, [](ProcessGroup& group) {
+    for (const std::int64_t rows : {16, 15, 11}) {
+      for (const int micro_batches : {1, 2}) {
+        CAPTURE(rows);
+        CAPTURE(micro_batches);
+        Job job(group, rows);
+        double guard = 0;
+        const auto loss = [&](In out, In y) {
+          return sum(errors(out) * mask_of(y)) / (sum(mask_of(y)).item() + guard);
+        };
+        const auto step = [&] { job.ddp.forward_backward(loss, job.own(job.x), job.own(job.y), micro_batches); };
+        for (const double fraction : {0.1, 0.5}) {
+          guard = fraction;
+          CHECK(test::error_of(step) == "(no Error)");
+          job.check(loss(job.plain(job.x), job.y));
+        }
+        guard = 1;
+        CHECK_ERROR(step(), "1 is added on every shard");
+        guard = 2.5;
+        CHECK_ERROR(step(), "unknown_count");
+      }
+    }
+    Job job(group, 11);
+    const auto steps = [&](const auto& divisor) {
+      for (int step = 0; step < 8; ++step) {
+        const Tensor out = job.output(), y = masked_fill(job.own(job.y), arange(4) == step % 4, -100);
+        (sum(errors(out)) / divisor(sum(y >= 0).item())).backward();
+      }
+    };
+    CHECK_ERROR(steps([](double count) { return count + 10; }), "10 is added on every shard");
+    // The count is read for a log.
+    CHECK_NOTHROW(steps([&](double /*count*/) { return group.rank() == 0 ? 41 : 22; }));
+  });
+  check_exact("a half, and then a constant",
+              [](In out, In y) { return sum(errors(out)) / (sum(y >= 0).item() + 0.5) / 4; });
+  check_exact("a half on a count of 0", [](In out, In y) {
+    const Tensor empty_rows = all(y < 0, 1);
+    return sum(scores(out) * empty_rows) / (sum(empty_rows).item() + 0.5) + mean(out * out);
+  });
+}
+
+TEST_CASE("a multiple of a clamped count of 0 warns with one row on each rank") {
+  on_threads(2, [](ProcessGroup& group) {
+    Job job(group);
+    const Tensor x = job.own(job.x).narrow(0, 0, 1), counts = full({1}, group.rank(), f64);
+    const auto loss = [&] {
+      const Tensor out = job.ddp(x);
+      return sum(scores(out) * counts) / (3 * clamp_min(sum(counts), 1).item());
+    };
+    CHECK_ERROR(loss().backward(), "clamped");
+  });
+}
+
+namespace {
+
+// Each row's twelve outputs are steps in time, of which the shard keeps as many as its longest row has.
+struct Padded {
+  Padded(In out, In lengths)
+      : values(out.slice(1, 0, amax(lengths).item<std::int64_t>())),
+        mask(arange(values.size(1), {.device = out.device()}) < lengths.to(out.device()).unsqueeze(1)),
+        steps(stack({values, sin(values)}, 2)) {}
+  Tensor mean_of(In terms) const { return sum(terms * mask) / sum(mask); }
+
+  Tensor values, mask, steps;
+};
+
+using PaddedLoss = std::function<Tensor(const Padded&)>;
+
+template <class Layer>
+Layer recurrent(const Padded& batch, bool bidirectional = false) {
+  manual_seed(2);
+  Layer layer(2, 3, {.batch_first = true, .bidirectional = bidirectional});
+  layer.to(DType::float64);
+  layer.to(batch.values.device());
+  for (Tensor parameter : layer.parameters()) parameter.requires_grad_(false);
+  return layer;
+}
+
+// The ranks' longest rows have 5 and 9 steps.
+void check_padding(const std::string& name, bool is_seen, const PaddedLoss& of, const Tensor& given = {}) {
+  on_threads(2, [&](ProcessGroup& group) {
+    INFO(name);
+    Job job(group);
+    const Tensor lengths = given.defined() ? given.to(group.device()) : (arange(16) / 2 + 2).to(DType::int64);
+    const auto loss = [&](In out, In own) { return of(Padded(out, own)); };
+    for (const int micro_batches : {0, 1}) {
+      const auto step = [&] {
+        if (micro_batches == 0) return loss(job.output(), job.own(lengths)).backward();
+        job.ddp.forward_backward(loss, job.own(job.x), job.own(lengths), micro_batches);
+      };
+      if (is_seen) {
+        CHECK_ERROR(step(), "longest row, 5 on one and 9 on another");
+      } else {
+        CHECK(test::error_of(step) == "(no Error)");
+        job.check(loss(job.plain(job.x), lengths));
+      }
+    }
+  });
+}
+
+Tensor attend(const Padded& batch, const AttentionOptions& options) {
+  const Tensor heads = batch.steps.unsqueeze(1);
+  return batch.mean_of(sum(scaled_dot_product_attention(heads, heads, heads, options), {1, 3}));
+}
+
+Tensor classify(const Padded& batch, std::int64_t padding, const CrossEntropyOptions& options = {}) {
+  const Tensor classes = masked_fill(batch.mask.to(DType::int64), ~batch.mask, padding);
+  return cross_entropy(batch.steps.flatten(0, 1), classes.flatten(), options);
+}
+
+}  // namespace
+
+TEST_CASE("padding up to each shard's longest row warns where an op sees it") {
+  using Batch = const Padded&;
+  check_padding("softmax", true, [](Batch b) { return b.mean_of(softmax(b.values, 1) * b.values); });
+  check_padding("log_softmax of an inner dimension", true,
+                [](Batch b) { return b.mean_of(sum(log_softmax(b.steps, 1), 2)); });
+  check_padding("softmax, and a mean of each row under its mask", true,
+                [](Batch b) { return mean(sum(softmax(b.values, 1) * b.mask, 1) / sum(b.mask, 1)); });
+  check_padding("attention", true, [](Batch b) { return attend(b, {}); });
+  check_padding("cross_entropy", true, [](Batch b) { return classify(b, 0); });
+  check_padding("smoothed", true, [](Batch b) { return classify(b, 0, {.label_smoothing = 0.1}); });
+  check_padding("the last state", true, [](Batch b) { return mean(recurrent<nn::GRU>(b)(b.steps).second); });
+  check_padding("the last memory", true, [](Batch b) { return mean(recurrent<nn::LSTM>(b)(b.steps).second.second); });
+  check_padding("the last output", true,
+                [](Batch b) { return mean(recurrent<nn::GRU>(b)(b.steps).first.narrow(1, -1, 1)); });
+  check_padding("both directions", true,
+                [](Batch b) { return b.mean_of(sum(recurrent<nn::GRU>(b, true)(b.steps).first, 2)); });
+}
+
+TEST_CASE("padding that is masked, or comes after what is used, is exact") {
+  using Batch = const Padded&;
+  const auto filled = [](Batch b) {
+    return b.mean_of(softmax(masked_fill(b.values, ~b.mask, -INFINITY), 1) * b.values);
+  };
+  check_padding("filled", false, filled);
+  check_padding("no padding on either rank", false, filled, where(arange(16) < 8, 5, 9));
+  check_padding("added", false, [](Batch b) { return b.mean_of(log_softmax(b.values - 1e4 * ~b.mask, 1)); });
+  check_padding("on the left", false, [](Batch b) {
+    return b.mean_of(flip(softmax(flip(masked_fill(b.values, ~b.mask, -1e9), 1), 1), 1) * b.values);
+  });
+  check_padding("causal", false, [](Batch b) { return attend(b, {.causal = true}); });
+  check_padding("masked keys", false, [](Batch b) { return attend(b, {.mask = b.mask.unsqueeze(1).unsqueeze(1)}); });
+  check_padding("ignored", false, [](Batch b) { return classify(b, -100); });
+  check_padding("a class of weight 0", false, [](Batch b) { return classify(b, 0, {.weight = tensor({0.0, 1.0})}); });
+  check_padding("each token's loss", false,
+                [](Batch b) { return b.mean_of(classify(b, 0, {.reduction = Reduction::none}).view(b.mask.shape())); });
+  check_padding("all outputs", false, [](Batch b) { return b.mean_of(sum(recurrent<nn::GRU>(b)(b.steps).first, 2)); });
+  check_padding("a loop over the outputs", false, [](Batch b) {
+    const Tensor outputs = recurrent<nn::GRU>(b)(b.steps).first;
+    std::vector<Tensor> steps;
+    for (std::int64_t t = 0; t < outputs.size(1); ++t) steps.push_back(outputs.transpose(0, 1)[t]);
+    return b.mean_of(sum(stack(steps, 1), 2));
+  });
+  check_padding(
+      "as many features as a longest row has steps", false,
+      [](Batch b) { return b.mean_of(mean(softmax(b.steps, 2) * b.steps, 2)); },
+      where(arange(16) < 8, 2, 3) - (arange(16) == 0) - (arange(16) == 8));
+}
