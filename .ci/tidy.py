@@ -23,7 +23,11 @@ def git(*arguments: str) -> set[str]:
 def flags_of(command: str) -> list[str]:
     words = shlex.split(command)
     first = next(place for place, word in enumerate(words) if word.startswith("-"))
-    return words[first : words.index("-MD")]
+    flags = words[first : words.index("-MD")]
+    if "-fpch-preprocess" in flags:  # without the precompiled header, so that a missing include shows
+        place = flags.index("-fpch-preprocess")
+        del flags[place : place + 3]
+    return flags
 
 
 def tidy(file: str, flags: list[str]) -> bool:
