@@ -67,9 +67,13 @@ struct Edge {
 struct Padding {
   enum Use : std::uint16_t {
     none,
-    in_last_step,  // of a recurrence's outputs, if that is picked
-    in_mean,       // unless that is divided by the mean of a mask
-    seen,
+    in_sum,        // harmless unless that is divided by its size
+    in_last_step,  // of a recurrence's outputs; harmless unless that is picked
+    in_mean,       // harmful from here on, unless that is divided by the mean of a mask
+    in_softmax,    // unless that is divided by its sum
+    in_attention,
+    in_recurrence,
+    in_loss,
   };
   Use use = none;
   std::uint16_t site = 0;  // which dimension of how many
@@ -86,7 +90,7 @@ struct BatchMark {
     inner,    // a shard, behind the first dimension or mixed into it
     first,    // a shard, along the first dimension
   };
-  enum Indices : char {  // where whole numbers come from
+  enum Indices : char {  // where numbers come from that may serve as indices
     given,
     chosen,  // by the values, as argmax does
     drawn,   // at random, for this step's rows

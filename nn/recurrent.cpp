@@ -90,8 +90,9 @@ Tensor Recurrent::run(const Tensor& x, std::vector<Tensor>& state) const {
         move_batch(out, 1);
         for (const Tensor& last : {now.h, cell_ == Cell::lstm ? now.memory : now.h}) move_batch(last, 0);
       }
-      mark_padding(out, padding_along(terms, 0, reverse ? Padding::seen : Padding::in_last_step));
-      for (const Tensor& last : {now.h, now.memory}) mark_padding(last, padding_along(terms, 0));
+      mark_padding(out, padding_along(terms, 0, reverse ? Padding::in_recurrence : Padding::in_last_step));
+      for (const Tensor& last : {now.h, now.memory})
+        mark_padding(last, padding_along(terms, 0, Padding::in_recurrence));
       last_h.push_back(now.h);
       last_memory.push_back(now.memory);
       return out;

@@ -2,6 +2,7 @@
 #include <array>
 #include "engine/autograd/formula.h"
 #include "engine/autograd/gradient_use.h"
+#include "engine/autograd/padding.h"
 #include "engine/autograd/unseen.h"
 #include "ops/convert.h"
 #include "ops/math.h"
@@ -133,8 +134,7 @@ Tensor divide(const Tensor& a, const Tensor& b) {
                   return Gradients{may_be_no_items && !creating_graph() ? over_count(grad, *b) : grad / *b, {}};
                 }));
   linear_in(out, a, [b](const Tensor& x) { return x / b; }, {b});
-  if (!b.requires_grad() && b.dim() > 0 && impl(out).batch.padding.use == Padding::in_mean)
-    impl(out).batch.padding = {};  // over the mean of a mask
+  divide_padding(out, a, b);
   if (impl(a).formula || impl(b).formula) mark_quotient(out, a, b, {});
   return out;
 }

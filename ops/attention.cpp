@@ -330,7 +330,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   for (const Tensor& x : {query, key}) {  // the reshapes may have hidden that the batch is first
     if (x.dim() == out.dim() && impl(x).batch.place == BatchMark::first) impl(out).batch = impl(x).batch;
   }
-  if (!mask.defined() && !options.causal) mark_padding(out, padding_along(key, key.dim() - 2));
+  if (!mask.defined() && !options.causal) mark_padding(out, padding_along(key, key.dim() - 2, Padding::in_attention));
   mark_if_across_rows(out, key, key.dim() - 2, op.name());
   return out;
 }

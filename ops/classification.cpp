@@ -63,13 +63,15 @@ Tensor over_classes(const Tensor& terms, const Tensor& weights) {
 
 // The scores, marked if the loss is going to count their padding.
 Tensor with_padding(const Tensor& scores, const Tensor& classes, const CrossEntropyOptions& options) {
-  const Padding padding = padding_along(scores, ~std::bitset<Shape::max_size>().set(class_dim(scores)), Padding::seen);
+  const int dim = class_dim(scores);
+  Padding padding = padding_along(scores, ~std::bitset<Shape::max_size>().set(dim), Padding::in_loss);
   const auto has = [](const Tensor& x, double value) {
     return x.defined() && (!may_look_at(x) || std::ranges::count(x.to_vector<double>(), value) != 0);
   };
   if (padding.use == Padding::none || options.reduction == Reduction::none ||
       has(classes, static_cast<double>(options.ignore_index)) || has(options.weight, 0))
-    return scores;
+    padding = unmasked_padding(scores, dim, -60, Padding::in_softmax);  // the classes may be the places
+  if (padding.use == Padding::none) return scores;
   Tensor marked = Access::make<const TensorImpl&>(impl(scores));
   mark_padding(marked, padding);
   return marked;
@@ -119,6 +121,8 @@ Tensor fused(const Op& op, const Tensor& logits, const Tensor& classes, const Cr
   if (!at_once || !at_once->small_cross_entropy(loss, count, stats, table, targets, ignored, out_of_range)) {
     op->check_indices(targets, choices, ignored, out_of_range);
     counting ? fill(losses, 0) : op->cross_entropy(losses, stats, table, targets, ignored);
+    // Whether a sum that the program divides has any items shows in its value.
+    if (counting && !is_mean) copy_into(losses, (targets != ignored).to(dtype));
     if (reduces) op->total_loss(loss, count, losses, targets, ignored);
   }
   // With no items a mean's gradient is NaN, which only the ignored rows would get.

@@ -27,6 +27,7 @@ Tensor finish(Tensor tensor, const TensorOptions& options) {
 Tensor drawn(const char* name, const Shape& shape, const TensorOptions& options, Distribution distribution) {
   const Tensor out = empty(shape, options.dtype.value_or(DType::float32), device_of(options));
   draw(name, out, distribution, 0, 1);
+  if (distribution == Distribution::uniform) note_drawn(out);
   return finish(out, options);
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "engine/autograd/formula.h"
+#include "engine/autograd/padding.h"
 #include "engine/autograd/unseen.h"
 #include "ops/math.h"
 #include "ops/op.h"
@@ -115,6 +116,7 @@ Tensor operator/(const Tensor& input, Scalar value) {
   }));
   BatchMark& batch = impl(out).batch;
   batch.over_rows = number == static_cast<double>(batch.rows) || number == static_cast<double>(x.numel());
+  divide_by_length(out, number);
   if (!is_followed(input) && !is_one_row(input)) return out;
   const Tensor divisor = unread(x);
   linear_in(out, input, [value](const Tensor& other) { return other / value; }, {divisor, 1 / number});

@@ -103,11 +103,24 @@ bool shuffles_rows(const Tensor& x, int dim, const Tensor& indices) {
   return !std::ranges::is_sorted(places) && are_distinct(places);
 }
 
-// Whether each of a shard's rows gets others at random, as its negatives.
+// Whether each row's part of the indices points into that row's part of `size` places. Those on a GPU are not read.
+bool stay_in_their_rows(const Tensor& indices, std::int64_t size, std::int64_t rows) {
+  if (size == rows || indices.numel() % rows != 0 || !indices.device().is_cpu()) return false;
+  const auto places = indices.to_vector<std::int64_t>();
+  for (std::int64_t i = 0; i < std::ssize(places); ++i) {
+    if (places[i] / (size / rows) != i / (std::ssize(places) / rows)) return false;
+  }
+  return true;
+}
+
+// Whether each of a shard's rows or tokens gets others at random, as its negatives.
 bool draws_rows(const Tensor& x, int dim, const Tensor& indices) {
   const BatchMark& batch = impl(x).batch;
-  return impl(indices).batch.indices == BatchMark::drawn && dim == batch.dim() && batch.rows > 0 &&
-         x.size(dim) == batch.rows && indices.numel() % batch.rows == 0;
+  const std::int64_t size = x.size(dim);
+  if (impl(indices).batch.indices != BatchMark::drawn || dim != batch.dim() || batch.rows == 0 || size == 0 ||
+      size % batch.rows != 0 || indices.numel() == 0 || indices.numel() % size != 0)
+    return false;
+  return size == batch.rows || (indices.device().is_cpu() && !stay_in_their_rows(indices, size, batch.rows));
 }
 
 Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const Shape& shape, bool each,
@@ -144,9 +157,15 @@ void require_addable(const Op& op, const Tensor& x, const Tensor& source) {
 // Whether the sums are each one row's own: of the nodes of its graph, or of its tokens that an expert has had.
 bool keeps_rows_apart(const Tensor& x, const Tensor& indices, const Tensor& source, Picking how) {
   const BatchMark& batch = impl(source).batch;
-  if (how.each || !batch.is_cut || batch.rows == 0 || x.size(how.dim) % batch.rows != 0) return false;
-  if (!depends_on_shard(indices)) return x.size(how.dim) == batch.rows;
-  return impl(indices).batch.is_selected && !x.device().is_meta() && are_distinct(indices.to_vector<std::int64_t>());
+  const std::int64_t size = x.size(how.dim);
+  const bool is_list = !how.each || (how.dim == 0 && indices.dim() == 2 && strides(indices)[1] == 0);
+  if (!is_list || batch.rows == 0 || size % batch.rows != 0) return false;
+  if (!depends_on_shard(indices)) return batch.is_cut;
+  const Tensor list = how.each ? view(indices, {indices.size(0)}, {strides(indices)[0]}) : indices;
+  if (!impl(indices).batch.is_selected) return stay_in_their_rows(list, size, batch.rows);
+  if (!batch.is_cut || x.device().is_meta()) return false;
+  const auto places = list.to_vector<std::int64_t>();
+  return are_distinct(places) || (size == batch.rows && std::ranges::is_sorted(places));
 }
 
 // Sums of a shard's rows by class, say, are not the whole batch's.
@@ -217,6 +236,7 @@ Tensor embedding(const Tensor& indices, const Tensor& weight, std::optional<std:
   }
   Tensor out = picked(op.name(), weight, indices, with_dim(indices.shape(), indices.dim(), weight.size(1)), picking);
   if (const int batch = impl(indices).batch.dim(); batch > 0) move_batch(out, batch);
+  if (draws_rows(weight, 0, indices)) mark_nonlinear(out, "picking rows at random");
   return out;
 }
 

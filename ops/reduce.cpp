@@ -156,21 +156,15 @@ Tensor any_or_all(const char* name, Reducer reducer, const Tensor& x, const Dims
   return out;
 }
 
-// Padding that is masked has no weight, and is at one of the ends.
-void mark_unless_masked(const Tensor& weights, bool log) {
-  const Padding padding = padding_along(weights, weights.dim() - 1);
-  if (padding.use == Padding::none || weights.numel() == 0 || !may_look_at(weights)) return;
-  const Tensor ends = constant_of(weights).slice(-1, 0, weights.size(-1), weights.size(-1) - 1);
-  if (std::ranges::min(ends.to_vector<double>()) > (log ? -60 : 1e-26)) mark_padding(weights, padding);
-}
-
 Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
   if (input.defined() && input.dim() == 0) return softmax_along(name, input.unsqueeze(0), dim, log)[0];
   const Op op(name, input);
   op.require_floating({input});
   if (op.dim(dim, input) != input.dim() - 1) {
     Tensor out = softmax_along(name, input.transpose(dim, -1), -1, log).transpose(dim, -1);
-    mark_padding(out, std::exchange(impl(out).batch, impl(input).batch).padding);
+    Padding padding = std::exchange(impl(out).batch, impl(input).batch).padding;
+    if (padding != impl(input).batch.padding) padding = padding_along(input, op.dim(dim, input), padding.use);
+    mark_padding(out, padding);
     mark_mixing(out, input, op.dim(dim, input), name);
     return out;
   }
@@ -187,7 +181,7 @@ Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
         kernels(grad.device()).softmax_grad(result, as_contiguous(grad), *out, log);
         return Gradients{result};
       }));
-  mark_unless_masked(out, log);
+  mark_padding(out, unmasked_padding(out, out.dim() - 1, log ? -60 : 1e-26, Padding::in_softmax));
   mark_mixing(out, input, op.dim(dim, input), name);
   return out;
 }
@@ -200,6 +194,7 @@ Tensor sum_as(Result result, const Tensor& x, const Dims& dims, bool keepdim) {
     mark_term(out, x, {});
     return out;
   }
+  mark_padding(out, padding_along(x, plan.reduced, Padding::in_sum));
   const double copies = is_followed(x) ? plan.copies_in(x) : 1;
   return linear_in(
       out, x, [=](const Tensor& terms) { return sum_as(result, terms, dims, keepdim); },

@@ -6,9 +6,9 @@ install_headers('data_parallel.h', 'losses.h', 'nested.h', 'steps.h', subdir: 's
 
 subdir('comm')
 sources += files(
-  'distributed/buckets.cpp', 'distributed/consistency.cpp', 'distributed/digest.cpp', 'distributed/forecast.cpp',
-  'distributed/losses.cpp', 'distributed/pass.cpp', 'distributed/registry.cpp', 'distributed/shares.cpp',
-  'distributed/terms.cpp', 'distributed/totals.cpp', 'distributed/wrapper.cpp',
+  'distributed/buckets.cpp', 'distributed/consistency.cpp', 'distributed/derived.cpp', 'distributed/digest.cpp',
+  'distributed/forecast.cpp', 'distributed/losses.cpp', 'distributed/pass.cpp', 'distributed/registry.cpp',
+  'distributed/shares.cpp', 'distributed/terms.cpp', 'distributed/totals.cpp', 'distributed/wrapper.cpp',
 )
 install_headers('distributed.h', 'process_group.h', subdir: 'shoal/parallel')
 shoal_run_sources = files('launch/children.cpp', 'launch/job.cpp', 'launch/main.cpp')

@@ -81,7 +81,8 @@ void follow_batch(std::string_view op, NodeKind kind, std::span<const Tensor> ou
   if (LossScope* scope = joined ? innermost<LossScope>() : nullptr) scope->joined = true;
   for (const Tensor& output : outputs) {
     impl(output).batch = joined ? BatchMark{BatchMark::whole} : batch;
-    if (output.dtype() != DType::int64) impl(output).batch.indices = BatchMark::given;
+    if (output.dtype() == DType::boolean || (output.dtype() != DType::int64 && batch.place != BatchMark::unknown))
+      impl(output).batch.indices = BatchMark::given;
     if (all.leading != nullptr && output.dim() != all.leading->dim() && batch.inner_dim >= 0)
       impl(output).batch.inner_dim = -1;
     if (all.reduced_rows != 0 && !joined && !nonlinear && !batch.is_shard())

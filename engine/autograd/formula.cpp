@@ -117,10 +117,11 @@ void mark_term(const Tensor& out, const Tensor& x, Count count) {
   count.of_statistic = x.dim() > 0 && x.size(0) > 1 && impl(x).reduced_rows == x.size(0);
   if (const int dim = std::max(batch.dim(), 0); dim < x.dim()) count.length = static_cast<double>(x.size(dim));
   count.is_cut = batch.is_cut;
-  const bool is_plain_mean = !formula->is_sum && !count.tensor.defined();
   count.padding = batch.padding;
-  if (is_plain_mean)
-    count.padding = std::max(count.padding, padding_along(x, std::bitset<Shape::max_size>().set(), Padding::in_mean));
+  if (!count.tensor.defined()) {
+    const Padding::Use use = formula->is_sum ? Padding::in_sum : Padding::in_mean;
+    count.padding = std::max(count.padding, padding_along(x, std::bitset<Shape::max_size>().set(), use));
+  }
   count.unseen |= impl(out).batch.unseen | batch.unseen;
   if (task_context().reads.rows == formula->rows) count.numbers = task_context().reads.numbers;
   formula->of_one_row = one_row;

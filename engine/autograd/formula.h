@@ -16,6 +16,17 @@
 
 namespace shoal::detail {
 
+// A number that divides, and the sums over the shard that the program had read with item().
+struct Derived {
+  static constexpr std::size_t most = 3;
+  struct Sum {
+    double value = 0, excess = 0;  // as in Reads
+  };
+  double number = 0;
+  std::array<Sum, most> sums{};  // the latest first
+  std::size_t count = 0;
+};
+
 // What one term divided by: `number` times `tensor`.
 struct Count {
   enum class Kind : char {
@@ -41,14 +52,12 @@ struct Count {
   double offset = 0;  // a constant that was added to the sum above the line
 
   // What tells a count from a constant.
-  double scale = 1;              // the product of the numbers that the term has been multiplied by
-  double elements = 0;           // that were reduced
-  double length = 0;             // their size along the batch
-  double divisor = 0;            // a part of `number` that could count the shard's items; its rows, for `elements`
-  double read = 0;               // the one sum that the program had read, if `number` is a fraction
-  double below = 0, gap = 0;     // a factor of `number` is the nearest sum that it had read, plus a gap
-  bool hides_guard = false;      // `number` may be a multiple of a count of 0 that was clamped before item()
-  bool is_ambiguous = false;     // it has been read twice, as a true count and as such a clamped one
+  double scale = 1;     // the product of the numbers that the term has been multiplied by
+  double elements = 0;  // that were reduced
+  double length = 0;    // their size along the batch
+  double divisor = 0;   // a part of `number` that could count the shard's items; its rows, for `elements`
+  Derived derived{};
+  bool is_ambiguous = false;     // `number` has been read twice, as a true count and as a clamped count of 0
   bool is_own = false;           // the divisor is known to count this shard's items
   bool stands_for_none = false;  // `number` is a 1, as from std::max, where the program has counted less
 
@@ -105,6 +114,7 @@ struct LossScope : Scope {
   bool counting = false;     // only the counts are wanted, so a costly loss need not be computed
   bool joined = false;       // a collective has run inside
   bool accumulates = false;  // over several micro-batches
+  std::int64_t rows = 0;     // of the micro-batch that is being counted
   Reads before = task_context().reads;
 };
 

@@ -115,6 +115,8 @@ void mark_linear(const Tensor& out, std::span<const Tensor> operands, const Fact
     formula->is_sum = chosen->is_sum;
     formula->terms = 1;
     formula->count->scale *= by.number.value_or(1);
+    if (by.number && formula->count->is_undivided())
+      note_derived(*formula->count, 1 / std::abs(*by.number), chosen->rows);
     if (chosen->of_shard && !by.number && factor.defined() && factor.dim() > 0 &&
         may_hold_rows(factor, 0, chosen->rows))
       formula->count->unseen |= hash_of_sample(factor);

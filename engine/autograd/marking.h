@@ -24,6 +24,8 @@ void amend(const Tensor& tensor, const Formula& formula, const Change& change) {
   attach(tensor, copy);
 }
 std::shared_ptr<const Formula> nonlinear_by(std::string_view op, std::int64_t rows, bool is_statistic = false);
+// A sum over so many rows is divided by this number.
+void note_derived(Count& count, double number, std::int64_t rows);
 // Whether it may be a statistic of a shard of so many rows, though it is not marked as one.
 bool may_be_of_shard(const Tensor& tensor, std::int64_t rows);
 

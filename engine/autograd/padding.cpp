@@ -16,19 +16,24 @@ void note_lengths(const Tensor& lengths) {
   context.reads.waits = turn < 100 || turn % 100 == 0;
   turn += in_parallel ? 1 : 0;
   if (!may_look_at(lengths)) return;
-  const auto [shortest, longest] = std::ranges::minmax(lengths.to_vector<double>());
-  context.reads.uneven = shortest < longest ? longest : 0;
+  const std::vector<double> all = lengths.to_vector<double>();
+  const double longest = std::ranges::max(all);
+  const auto shorter = std::ranges::find_if(all, [&](double length) { return length < longest; });
+  context.reads.uneven = shorter != all.end() ? longest : 0;
+  context.reads.first_short = shorter - all.begin();
 }
 
 Padding padding_along(const Tensor& x, std::bitset<Shape::max_size> dims, Padding::Use use) {
   const Reads& reads = task_context().reads;
   const BatchMark& batch = impl(x).batch;
   if (reads.extreme <= 1 || batch.dim() < 0 || batch.rows == 0 || batch.is_selected ||
-      (use != Padding::in_mean && reads.uneven != reads.extreme))
+      (use != Padding::in_sum && use != Padding::in_mean &&
+       (reads.uneven != reads.extreme || reads.first_short >= batch.rows)))
     return {};
   for (int dim = 0; dim < x.dim(); ++dim) {
     const double size = static_cast<double>(x.size(dim)) / static_cast<double>(dim == batch.dim() ? batch.rows : 1);
-    if (dims[dim] && size > 1 && (size == reads.extreme || size == reads.extreme - 1))  // tokens may be shifted by one
+    if (dims[dim] && size > 1 && std::abs(size - reads.extreme) <= 1 &&
+        size == std::floor(size))  // with a token more or less
       return {use, static_cast<std::uint16_t>(x.dim() * Shape::max_size + dim), static_cast<std::uint32_t>(size)};
   }
   return {};
@@ -38,6 +43,28 @@ bool may_look_at(const Tensor& x) {
   return x.device().is_cpu() || (task_context().reads.waits && !x.device().is_meta());
 }
 
+Padding unmasked_padding(const Tensor& x, int dim, double floor, Padding::Use use) {
+  const Padding padding = padding_along(x, dim, use);
+  if (padding.use == Padding::none || x.numel() == 0 || !may_look_at(x)) return {};
+  const Tensor ends = constant_of(x).slice(dim, 0, x.size(dim), x.size(dim) - 1);
+  return std::ranges::min(ends.to_vector<double>()) > floor ? padding : Padding();
+}
+
+void divide_padding(const Tensor& out, const Tensor& a, const Tensor& b) {
+  Padding& padding = impl(out).batch.padding;
+  if (padding.use != Padding::in_mean && padding.use != Padding::in_softmax) return;
+  const int rank = padding.site / Shape::max_size, dim = padding.site % Shape::max_size;
+  const bool by_own_sum = impl(b).batch.padding == padding && a.dim() == rank && b.dim() == rank &&
+                          a.size(dim) == padding.length && b.size(dim) == 1;
+  if (padding.use == Padding::in_mean ? !b.requires_grad() && b.dim() > 0 : by_own_sum) padding = {};
+}
+
+void divide_by_length(const Tensor& out, double number) {
+  const BatchMark& batch = impl(out).batch;
+  if (batch.padding.use == Padding::in_sum && number == batch.padding.length)
+    impl(out).batch.padding.use = Padding::in_mean;
+}
+
 void pick_step(const Tensor& out, const Tensor& x, int dim, std::int64_t place) {
   const BatchMark& batch = impl(x).batch;
   if (batch.padding.use != Padding::in_last_step || x.size(dim) != batch.padding.length || batch.dim() < 0 ||
@@ -45,7 +72,7 @@ void pick_step(const Tensor& out, const Tensor& x, int dim, std::int64_t place) 
     return;
   bool& loops = task_context().reads.loops_over_steps;
   loops = loops || place != x.size(dim) - 1;
-  if (!loops) impl(out).batch.padding.use = Padding::seen;
+  if (!loops) impl(out).batch.padding.use = Padding::in_recurrence;
 }
 
 }  // namespace shoal::detail

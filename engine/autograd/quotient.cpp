@@ -24,20 +24,6 @@ const Reads::Sum* read_as(const Reads& reads, double number, std::optional<std::
   return found == reads.sums.end() ? nullptr : found;
 }
 
-// For a number that is none of the sums that were read, but may have been computed from one.
-void find_nearest_read(Count& count, double number, std::int64_t rows) {
-  const Reads& reads = task_context().reads;
-  const bool is_alone = std::ranges::count(reads.sums, rows, &Reads::Sum::rows) == 1;
-  for (const Reads::Sum& sum : reads.sums) {
-    if (sum.rows != rows || rows == 0) continue;
-    if (is_alone && number != std::floor(number)) count.read = sum.value;
-    const double gap = number - sum.value;
-    if (sum.value < 0 || gap <= 0 || (count.gap != 0 && count.gap < gap)) continue;
-    count.below = sum.value;
-    count.gap = gap;
-  }
-}
-
 // Gives the count what is known of the read that `number` comes from. False if it comes from none.
 bool take_read(Count& count, double number, std::int64_t rows) {
   const Reads& reads = task_context().reads;
@@ -45,12 +31,7 @@ bool take_read(Count& count, double number, std::int64_t rows) {
   if (read == nullptr) read = read_as(reads, number, Reads::all_ranks);
   // A total of all ranks that equals the shard's size is more likely a log's.
   if (read != nullptr && read->is_joined && (number == count.length || number == count.elements)) read = nullptr;
-  if (read == nullptr) {
-    const auto was_raised = [](const Reads::Sum& sum) { return sum.excess > 0; };
-    count.hides_guard = !count.is_own && std::ranges::any_of(reads.sums, was_raised);
-    find_nearest_read(count, number, rows);
-    return rows > 1 && read_as(reads, number - static_cast<double>(rows), rows) != nullptr;
-  }
+  if (read == nullptr) return rows > 1 && read_as(reads, number - static_cast<double>(rows), rows) != nullptr;
   if (number == 0 || count.tensor.defined()) return true;
   count.is_ambiguous = std::ranges::any_of(reads.sums, [&](const Reads::Sum& sum) {
     return sum.rows == read->rows && sum.value == read->value && sum.excess != read->excess;
@@ -68,8 +49,10 @@ void divide_count(Count& count, double number, std::int64_t rows) {
   const Reads& reads = task_context().reads;
   count.number *= number;
   count.stands_for_none = count.number == 1 && reads.counted_none;
+  if (number == count.elements && count.padding.use == Padding::in_sum) count.padding.use = Padding::in_mean;
   if (number >= shards && number == std::floor(number) && count.divisor != shards)
     count.divisor = number == count.elements ? shards : number;
+  note_derived(count, number, rows);
   const bool is_own = take_read(count, number, rows) || number == count.elements || number == count.length;
   count.is_own = count.is_own || is_own;
   const LossScope* scope = innermost<LossScope>();
@@ -89,6 +72,19 @@ bool count_alike(const Count& a, const Count& b, std::int64_t rows) {
 }
 
 }  // namespace
+
+void note_derived(Count& count, double number, std::int64_t rows) {
+  // Of several divisors, a constant is likelier to be the whole one, or the smaller.
+  const auto rank = [](double x) { return std::pair(std::abs(x - std::round(x)) > 1e-6 * x, x); };
+  if (!std::isfinite(number) || number <= 0 || rank(number) < rank(count.derived.number)) return;
+  const Reads& reads = task_context().reads;
+  Derived& derived = count.derived = {number};
+  for (std::size_t age = 1; age <= std::min(reads.sum_count, reads.sums.size()); ++age) {
+    const Reads::Sum& sum = reads.sums[(reads.sum_count - age) % reads.sums.size()];
+    const bool of_rows = rows > 0 && sum.rows > 0 && sum.rows % rows == 0;  // which may have been flattened
+    if (of_rows && derived.count < Derived::most) derived.sums[derived.count++] = {sum.value, sum.excess};
+  }
+}
 
 void mark_bounded(const Tensor& out, const Tensor& x, double most) {
   const Formula *sum = formula_of(x), *made = formula_of(out);

@@ -21,11 +21,12 @@ void note_read(const Tensor& tensor, double value) {
   const bool of_shard = formula != nullptr && formula->of_shard;
   const LossScope* scope = innermost<LossScope>();
   const bool of_targets = formula != nullptr && scope != nullptr && scope->counting;  // which are not marked there
-  const std::int64_t rows = of_shard || of_targets ? formula->rows : impl(tensor).reduced_rows;
+  const std::int64_t rows = of_targets ? scope->rows : of_shard ? formula->rows : impl(tensor).reduced_rows;
   Reads& reads = task_context().reads;
   const bool of_ranks = formula != nullptr && formula->count && formula->count->of_ranks;
-  if ((rows == 0 && !of_ranks) || (of_shard && reads.after_loss && !task_context().scope))
-    return;  // the second is for a log
+  // What is read after the loss is for a log, and so is what comes from the zeros that stand for an output.
+  const bool is_for_log = of_shard && (of_targets || (reads.after_loss && !task_context().scope));
+  if ((rows == 0 && !of_ranks) || is_for_log) return;
   const bool is_clamped = formula != nullptr && formula->unclamped.defined();
   const bool is_sum = is_clamped || (formula != nullptr && formula->is_sum);
   if (is_sum) {
@@ -35,7 +36,7 @@ void note_read(const Tensor& tensor, double value) {
   }
   if (of_ranks) return;
   reads.rows = rows;
-  reads.counted_none = is_sum && value < 1;
+  reads.counted_none = reads.counted_none || (is_sum && value < 1);
   if (!is_sum && value == std::floor(value)) reads.extreme = value;
 }
 
@@ -77,8 +78,8 @@ void note_noise(const Shape& shape) {
   if (count_elements(shape) == noise.by_shape.elements) ++noise.draws;
 }
 
-void note_drawn(const Tensor& indices) {
-  if (task_context().reads.after_forward || task_context().scope) impl(indices).batch.indices = BatchMark::drawn;
+void note_drawn(const Tensor& numbers) {
+  if (task_context().reads.after_forward || task_context().scope) impl(numbers).batch.indices = BatchMark::drawn;
 }
 
 std::uint64_t hash_of_sample(const Tensor& tensor) {

@@ -21,8 +21,8 @@ void note_factor(double number, const Tensor& x);
 // Random numbers are about to be drawn, one for each element of `like`, or of this shape.
 void note_noise(const Tensor& like);
 void note_noise(const Shape& shape);
-// These whole numbers have been drawn. Before a forward pass they are data, and after its start they may pick rows.
-void note_drawn(const Tensor& indices);
+// These numbers have been drawn. Before a forward pass they are data, and after its start they may pick rows.
+void note_drawn(const Tensor& numbers);
 
 // Of the tensor's first elements; never 0. It waits for a GPU.
 std::uint64_t hash_of_sample(const Tensor& tensor);

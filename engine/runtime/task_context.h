@@ -45,8 +45,9 @@ struct Reads {
   std::size_t sum_count = 0;
   double extreme = 0;            // the latest that is no sum, and so may be the length of the longest row
   double uneven = 0;             // the longest of the latest lengths, if they were not all equal
+  std::int64_t first_short = 0;  // the first row of those that is shorter
   std::int64_t summed_rows = 0;  // this rank's, if the last pass added up the ranks' sums
-  bool counted_none = false;     // the latest was a sum below 1
+  bool counted_none = false;     // one was a sum below 1
   bool after_loss = false;       // no forward pass has begun since that loss
   bool after_forward = false;    // a wrapper's has
   bool waits = false, loops_over_steps = false;  // see autograd/padding.h

@@ -139,6 +139,7 @@ void LossJoin::plan(int micro_batches, const std::function<ShardLoss(int)>& ask)
   const auto inside = enter(asking);
   const NoGrad no_grad;
   const Scoped stream(generator(), generator());
+  task_context().reads = state.scope->before;  // without what the first micro-batch has read
   for (int i = 0; i < micro_batches; ++i) {
     try {
       const ShardLoss asked = ask(i);
@@ -217,6 +218,7 @@ void LossJoin::mark_gradient(const Tensor& grad, std::int64_t rows) const {
 void LossJoin::make_placeholders(const std::vector<TensorArgument>& outputs, const std::vector<TensorArgument>& targets,
                                  std::int64_t rows, int dim) const {
   state_->forecast.rows.push_back(static_cast<double>(rows));
+  innermost<LossScope>()->rows = rows;
   std::optional<Device> device;
   std::int64_t own_rows = 0;
   for (const TensorArgument& each : outputs) {
@@ -247,7 +249,12 @@ void LossJoin::make_placeholders(const std::vector<TensorArgument>& outputs, con
       shape.set(along, output.size(along) / own_rows * rows);
     const BatchMark mark = impl(output).batch;
     output = filled({}, 0, output.dtype(), output.device()).expand(shape);
-    if (mark.is_shard()) set_batch(output, {mark.place, rows, mark.inner_dim, mark.is_cut});
+    if (mark.is_shard())
+      set_batch(output, {.place = mark.place,
+                         .rows = rows,
+                         .inner_dim = mark.inner_dim,
+                         .is_cut = mark.is_cut,
+                         .padding = mark.padding});
   }
   for (const TensorArgument& each : targets) {
     if (!each.tensor->defined()) continue;

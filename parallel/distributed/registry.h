@@ -10,6 +10,7 @@
 #include "engine/autograd/observer.h"
 #include "parallel/distributed.h"
 #include "parallel/distributed/consistency.h"
+#include "parallel/distributed/derived.h"
 #include "parallel/sharded/periods.h"
 
 namespace shoal::detail {
@@ -58,6 +59,7 @@ class Registry : public std::enable_shared_from_this<Registry> {
   const std::shared_ptr<Periods>& periods() { return periods_; }
 
   Consistency& consistency() { return consistency_; }
+  DivisorHistories& divisors() { return divisors_; }
 
  private:
   void list_parameters();
@@ -69,6 +71,7 @@ class Registry : public std::enable_shared_from_this<Registry> {
   int sharded_ = 0;
   std::shared_ptr<Periods> periods_ = std::make_shared<Periods>();
   Consistency consistency_{*this};
+  DivisorHistories divisors_;
 };
 
 // On a wrapped parameter, and on the nodes that a call of a wrapper records. It brings a backward pass to the registry.

@@ -130,7 +130,7 @@ std::vector<Shares> shares_of(const char* operation, std::span<const Tally> own,
   }
 
   std::vector<Total> totals;
-  for (std::size_t k = 0; k < lead.terms.size(); ++k) totals.push_back(total_of(operation, shards, k));
+  for (std::size_t k = 0; k < lead.terms.size(); ++k) totals.push_back(total_of(operation, shards, k, group));
   std::vector<Shares> shares;
   for (const Tally& tally : own) {
     Shares& mine = shares.emplace_back(Shares{{}, 0});

@@ -36,7 +36,8 @@ struct Tally {
   struct Facts {
     double count = 0;
     double excess = 0, added = 0;  // what a guard has added to the count, and how much of that the whole batch gets
-    double scale = 1, divisor = 0, shift = 0, most = INFINITY, read = 0, below = 0, gap = 0;
+    double scale = 1, divisor = 0, shift = 0, most = INFINITY;
+    Derived derived{};
     std::int64_t rows = 0;
     Hashes hashes{};
     Rule rule = Rule::by_rows;
@@ -49,12 +50,13 @@ struct Tally {
     bool over_rows = false;   // a part of `scale` may be 1 / rows
     bool times_rows = false;  // the whole loss was last multiplied by the number of rows
     bool of_end_row = false;  // it is of the first or the last row, and no term is of another row alone
-    bool has_offset = false, hides_guard = false;
-    std::array<char, 3> padding{};
+    bool is_zero = false;     // for certain, where the program has counted no items
+    bool has_offset = false, may_be_mean = false;
+    std::array<char, 2> padding{};
   };
   struct Term : Facts {
     Tensor gpu_count{}, gpu_excess{};
-    bool count_is_tensor = false, count_is_of_shard = false, may_be_mean = false;
+    bool count_is_tensor = false, count_is_of_shard = false;
   };
   std::vector<Term> terms;
   std::string nonlinear;  // the op that keeps it from being joined

@@ -39,10 +39,8 @@ void set_count(Tally::Term& term, const Count& count) {
   term.is_joined = count.is_joined;
   term.is_own = count.is_own;
   term.shift = count.shift;
-  term.read = count.read;
-  term.gap = count.tensor.defined() ? 0 : count.gap;
-  term.below = count.below;
-  term.hides_guard = count.hides_guard;
+  if (!count.tensor.defined() && (term.rule == Rule::divided || term.rule == Rule::undivided))
+    term.derived = count.derived;
   if (count.number > 0) term.most = count.most * count.number;
   term.has_offset = count.offset > 1e-4;
   term.hashes = {.numbers = count.numbers, .tensors = count.unseen, .padding = count.padding};
@@ -73,6 +71,8 @@ void set_count(Tally::Term& term, const Count& count) {
   if (unclamped.defined()) term.gpu_excess = term.gpu_count - entry(unclamped);
 }
 
+bool is_zero(const Tensor& value) { return value.numel() == 1 && constant_of(value).item() == 0; }
+
 // In max(count, 1), a 1 may stand for no items. Then nothing has been summed.
 bool has_no_items(const Tally::Term& term, const Count& count, const Tensor& value) {
   if (term.count != 1 || count.excess != 0 || term.on_gpu ||
@@ -82,14 +82,10 @@ bool has_no_items(const Tally::Term& term, const Count& count, const Tensor& val
   if ((term.rows == 1 || count.elements == 1 || (count.is_own && !count.is_ambiguous && !count.tensor.defined())) &&
       !count.stands_for_none)
     return false;
-  if (const LossScope* scope = innermost<LossScope>(); scope != nullptr && scope->counting)
-    return count.stands_for_none;  // it has no values
-  return value.numel() == 1 && value.device().is_cpu() && value.item() == 0;
-}
-
-bool has_summed_nothing(const Tensor& value) {
+  // With zeros for an output, many a loss is 0.
   const LossScope* scope = innermost<LossScope>();
-  return (scope == nullptr || !scope->counting) && value.numel() == 1 && constant_of(value).item() == 0;
+  const bool counting = scope != nullptr && scope->counting;
+  return (count.stands_for_none || (!counting && value.device().is_cpu())) && is_zero(value);
 }
 
 bool is_over_rows(const Formula& formula) {
@@ -153,7 +149,6 @@ Terms::Terms(const Tensor& loss, const Tensor& count, Reduction reduction) {
   for (Tally::Term& term : tally_.terms) {
     term.adds_up = reduction == Reduction::sum && term.of_shard && !term.count_is_tensor;
     if (term.rule != Rule::undivided) continue;
-    if (term.may_be_mean) term.rule = Rule::by_rows;
     if (reduction == Reduction::sum && term.of_shard) term.rule = Rule::unweighted;
   }
   task_context().reads = {.after_loss = true};
@@ -255,11 +250,12 @@ void Terms::add(const Tensor& tensor, bool is_root, Outer outer) {
   } else if (formula->count->is_ambiguous) {
     tally_.nonlinear = "dividing by a 1 that may be a clamped count of 0 (divide by the count while it is a tensor)";
   }
-  if (formula->count->stands_for_none && term.rule == Rule::divided && term.rows > 1 && tensor.numel() == 1 &&
-      constant_of(tensor).item() != 0)
+  if (formula->count->stands_for_none && term.rule == Rule::divided && term.rows > 1 && !term.is_own &&
+      tensor.numel() == 1 && !is_zero(tensor))
     tally_.nonlinear = "dividing by 1 in place of a count of 0 (divide by clamp_min(count, 1) while it is a tensor)";
-  if (term.hides_guard && !term.is_own && term.count > 1 && has_summed_nothing(tensor))
-    tally_.nonlinear = "dividing by a multiple of a clamped count of 0 (divide by the count while it is a tensor)";
+  const auto is_none = [](const Derived::Sum& sum) { return sum.value == sum.excess; };
+  term.is_zero =
+      std::ranges::any_of(std::span(term.derived.sums).first(term.derived.count), is_none) && is_zero(tensor);
   if (term.rule == Rule::undivided && formula->may_be_mean) term.divisor = term.count;
 }
 

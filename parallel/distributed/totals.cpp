@@ -4,6 +4,7 @@
 
 #include "engine/autograd/unseen.h"
 #include "engine/runtime/warn.h"
+#include "parallel/distributed/derived.h"
 
 namespace shoal::detail {
 namespace {
@@ -11,51 +12,11 @@ namespace {
 using Rule = Tally::Rule;
 using Term = Tally::Term;
 
-void warn_of_shift(const char* operation, double shift) {
-  warn(Warning::unknown_count,
-       "{}: the loss divides by a count to which {:g} is added on every shard, where one device would add it once. To "
-       "guard against a count of 0, clamp it.",
-       operation, shift);
-}
-
-// Each shard's divisor may be a sum that it has read with item(), plus one number. Below 1 that is a guard, and
-// applies once. A whole number may be the wrong answers beside a count of the right ones, but not step after step.
-void join_gap(const char* operation, std::span<const Tally* const> all, std::size_t k, Total& total) {
-  const Term& lead = all[0]->terms[k];
-  const auto rows = static_cast<double>(lead.rows);
-  if (lead.rule != Rule::divided || lead.gap == 0 || total.all_own || (lead.adds_up && total.same_counts)) return;
-  bool same_gaps = true, per_row = std::fmod(lead.count, rows) == 0;
-  double items = 0;
-  int filled = 0;
-  for (const Tally* shard : all) {
-    const Term& term = shard->terms[k];
-    if (term.rows == 0) continue;
-    same_gaps = same_gaps && std::abs(term.gap - lead.gap) <= 1e-6 * (std::max(term.below, lead.below) + lead.gap);
-    per_row = per_row && term.count * rows == lead.count * static_cast<double>(term.rows);
-    items += term.below;
-    ++filled;
-  }
-  if (per_row) return;
-  if (same_gaps && (lead.gap < 0.999 || filled == 1)) {
-    total.count = lead.count * (items + lead.gap) / (lead.below + lead.gap);
-    total.all_own = total.has_gap = true;
-    total.by_rows = false;
-    return;
-  }
-  thread_local std::array<std::pair<double, int>, 16> streaks{};  // by term
-  auto& [gap, streak] = streaks[k % streaks.size()];
-  streak = !same_gaps ? 0 : std::abs(lead.gap - gap) < 1e-3 ? streak + 1 : 1;
-  gap = lead.gap;
-  const bool may_be_chance = gap > 1.5 && gap == std::floor(gap);
-  if (streak < (may_be_chance ? 8 : 1)) return;
-  streak = 0;
-  warn_of_shift(operation, gap);
-}
-
 void check_divisor(const char* operation, const Term& lead, const Total& total, std::size_t shards) {
   const auto rows = static_cast<double>(lead.rows);
-  if (lead.rule == Rule::undivided && (lead.of_shard ? total.same_counts && !(total.all_divided && total.same_rows)
-                                                     : total.same_counts && !total.same_rows)) {
+  if (total.rule == Rule::undivided && !total.all_own &&
+      (lead.of_shard ? total.same_counts && !(total.all_divided && total.same_rows)
+                     : total.same_counts && !total.same_rows)) {
     warn(Warning::unknown_count,
          "{}: the loss has a sum over the rows that nothing divides. It is weighted as a mean is, so the result is not "
          "one device's. Divide it by the shard's own size(0), in a step of its own. If its sums are meant to add up, "
@@ -94,21 +55,6 @@ void check_divisor(const char* operation, const Term& lead, const Total& total, 
   }
 }
 
-// A divisor that is no multiple of the rows may be a count of tokens that is the same on all shards by chance. That
-// does not happen step after step.
-void warn_if_never_differs(const char* operation, const Term& lead, std::size_t k, const Total& total) {
-  if (total.on_gpu || lead.rows == 0 || std::fmod(lead.count, static_cast<double>(lead.rows)) == 0) return;
-  thread_local std::array<int, 16> streaks{};  // by term
-  int& streak = streaks[k % streaks.size()];
-  streak = total.same_counts && !total.over_rows ? streak + 1 : 0;
-  if (streak < 8) return;
-  streak = 0;
-  warn(Warning::unknown_count,
-       "{}: step after step, the loss divides a sum by a number that is the same on every shard, now {}. That is no "
-       "count of a shard's items, so the result is not one device's. Divide by the shard's own count, or take mean().",
-       operation, lead.count);
-}
-
 void check_factor(const char* operation, const Term& lead, const Total& total) {
   // Equal shards do not show whether a factor is their rows.
   const bool is_mean = lead.rule == Rule::by_count || lead.rule == Rule::if_unequal || lead.rule == Rule::divided;
@@ -144,31 +90,6 @@ void check_penalty(const char* operation, std::span<const Tally* const> all, std
   }
 }
 
-// Of a divisor that is computed from a count. A fraction is a count too only as a multiple of that, or of the rows.
-void check_derived(const char* operation, std::span<const Tally* const> all, std::size_t k, const Total& total) {
-  const Term& lead = all[0]->terms[k];
-  const auto hides_guard = [&](const Tally* shard) { return shard->terms[k].hides_guard; };
-  if (!total.same_counts && !total.by_rows && std::ranges::any_of(all, hides_guard)) {
-    warn(Warning::unknown_count,
-         "{}: a shard has clamped a count of 0 and read it with item(), and it is not clear which divisor that became, "
-         "so the result may not be one device's. Divide by the clamped count while it is a tensor.",
-         operation);
-  }
-  if (lead.rule != Rule::divided || lead.read == 0 || lead.is_own || total.has_gap || total.same_counts) return;
-  const auto follows = [&](auto member) {
-    return std::ranges::all_of(all, [&](const Tally* shard) {
-      const Term& term = shard->terms[k];
-      const double expected = lead.count * static_cast<double>(term.*member) / static_cast<double>(lead.*member);
-      return term.read == 0 || std::abs(term.count - expected) <= 1e-5 * std::abs(expected);
-    });
-  };
-  if (follows(&Term::read) || follows(&Term::rows)) return;
-  warn(Warning::unknown_count,
-       "{}: the program counts {:g} items on one shard, and divides its sum by {:g}. If that is a running average or a "
-       "root of the count, the result is not one device's. Divide by the count itself.",
-       operation, lead.read, lead.count);
-}
-
 void check_end_row(const char* operation, std::span<const Tally* const> all, std::size_t k) {
   if (std::ranges::all_of(all, [&](const Tally* shard) { return shard->terms[k].of_end_row; })) {
     warn(Warning::nonlinear_mean,
@@ -185,7 +106,7 @@ std::int64_t rows_of(const Tally& tally) {
   return known != tally.terms.end() ? known->rows : tally.terms.front().rows;
 }
 
-Total total_of(const char* operation, std::span<const Tally* const> shards, std::size_t k) {
+Total total_of(const char* operation, std::span<const Tally* const> shards, std::size_t k, Group* group) {
   const Term& lead = shards[0]->terms[k];
   Total total{lead.rule, lead.added};
   Tally::Hashes hashes;
@@ -204,17 +125,16 @@ Total total_of(const char* operation, std::span<const Tally* const> shards, std:
     total.over_rows = total.over_rows && term.over_rows && std::abs(per_row - 1) < 1e-9;
     compare_hashes(operation, hashes, term.hashes);
     total.by_rows = total.by_rows && (term.may_be_one || term.count - term.excess == static_cast<double>(term.rows));
+    total.may_be_means = total.may_be_means && term.may_be_mean;
     total.all_own = total.all_own && term.is_own;
     total.same_shifts = total.same_shifts && term.shift == lead.shift;
   }
-  join_gap(operation, shards, k, total);
-  if (lead.rule == Rule::divided && lead.of_shard && !lead.adds_up && !total.all_own)
-    warn_if_never_differs(operation, lead, k, total);
+  explain_divisors(operation, shards, k, group, total);
+  if (lead.rule == Rule::undivided && total.may_be_means && !total.all_own) total.rule = Rule::by_rows;
   if (lead.adds_up && lead.rule == Rule::divided && total.same_counts && !total.by_rows) total.rule = Rule::unweighted;
   check_divisor(operation, lead, total, shards.size());
   check_penalty(operation, shards, k, total);
   check_factor(operation, lead, total);
-  check_derived(operation, shards, k, total);
   check_end_row(operation, shards, k);
   const bool are_counts = (!total.same_counts || total.all_own) && !total.by_rows && std::isfinite(total.count);
   if (total.rule == Rule::if_unequal || total.rule == Rule::divided || total.rule == Rule::undivided)
@@ -252,14 +172,14 @@ void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Has
          operation);
   }
   // Only one op's lengths are compared, since another's may be a number of features that fits by chance.
+  constexpr std::array names{"a mean", "a softmax", "attention", "a recurrence", "a loss over classes"};
   const Padding &own = hashes.padding, &first = seen.padding;
   if (own.use >= Padding::in_mean && own.use == first.use && own.site == first.site && own.length != first.length) {
     warn(Warning::unknown_count,
          "{}: {} runs over the length of each shard's longest row, {} on one and {} on another. One device would "
          "have more padding in it, so the result is not one device's. Leave the padding out with a mask, or pad all "
          "shards to one length.",
-         operation, own.use == Padding::in_mean ? "a mean" : "a softmax, a recurrence or a loss", first.length,
-         own.length);
+         operation, names[own.use - Padding::in_mean], first.length, own.length);
   }
   seen.padding = std::max(first, own);
   if (differs(seen.factors, hashes.factors)) warn_of_factor(operation);

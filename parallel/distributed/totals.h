@@ -9,15 +9,15 @@ struct Total {
   Tally::Rule rule;
   double count = 0, rows = 0;
   bool on_gpu = false, guarded = false;
-  bool has_gap = false;  // `count` has the number once that each shard has added to its own after item()
   // Of the shards that have rows:
   bool same_counts = true, same_rows = true, same_scales = true, same_shifts = true, all_divided = true, all_own = true;
+  bool may_be_means = true;
   bool by_rows = true;    // each one's count is its rows
   bool over_rows = true;  // each one's scale is the same number over its rows
 };
 
 // Of term `k`, which all the shards have. The first has the most rows. Warns if it cannot be joined.
-Total total_of(const char* operation, std::span<const Tally* const> shards, std::size_t k);
+Total total_of(const char* operation, std::span<const Tally* const> shards, std::size_t k, Group* group);
 // The rows of the first term that is known to come from the shard.
 std::int64_t rows_of(const Tally& tally);
 

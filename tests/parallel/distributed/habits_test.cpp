@@ -125,6 +125,17 @@ TEST_CASE("random negatives and a codebook's statistics warn, and a rank's own g
     const Tensor others = randint(0, rows - 1, {rows, 3}), places = others + (others >= arange(rows).unsqueeze(1));
     return mean(out.unsqueeze(1) * out[places.to(out.device())]);
   });
+  check_told("by rand and embedding", "at random", [](In out, In /*y*/) {
+    return mean(out * embedding((rand({out.size(0)}, {.device = out.device()}) * out.size(0)).to(DType::int64), out));
+  });
+  if (test::devices(2)[0].is_cpu() && test::devices(2)[1].is_cpu()) {
+    check_told("among all tokens", "at random",
+               [](In out, In /*y*/) { return mean(logits(out) * logits(out)[randperm(out.size(0) * 4)]); });
+    check_exact("among a row's own tokens", [](In out, In /*y*/) {
+      const Tensor any = randint(0, 4, {out.size(0), 4}) + 4 * arange(out.size(0)).unsqueeze(1);
+      return mean(pow(logits(out.narrow(1, 0, 3).repeat({1, 4}))[any.flatten()], 2));  // which are all alike
+    });
+  }
   struct Net : nn::Module {
     nn::Linear layer = Job::make_model();
     SHOAL_MODULE(layer)
@@ -265,6 +276,12 @@ TEST_CASE("DataParallel: sums by index that stay within a row, and a mean up to 
     Tensor forward(In x, char way) {
       const Tensor tokens = x.flatten(), places = arange(tokens.size(0), {.device = x.device()});
       if (way == 'e') return index_add(zeros_like(tokens), 0, places[tokens > 0], tokens[tokens > 0]).view(x.shape());
+      if (way == 's') {
+        const Tensor chosen = places[tokens > 0].unsqueeze(1).expand({-1, 2});
+        return scatter_add(zeros({x.numel(), 2}, {x.dtype(), x.device()}), 0, chosen, tokens[chosen]).view({-1, 8});
+      }
+      if (way == 'p')
+        return index_add(zeros_like(sum(x, 1)), 0, (places / 4).to(DType::int64)[tokens > 0], tokens[tokens > 0]);
       if (way == 'l') return mean(x.slice(1, 0, amax(sum(x > 0, 1)).item<std::int64_t>()), 1);
       const Tensor bins = way == 'g' ? places / 4 : tokens > 0;
       return index_add(zeros_like(sum(x, 1)), 0, bins.to(DType::int64), tokens);
@@ -272,8 +289,9 @@ TEST_CASE("DataParallel: sums by index that stay within a row, and a mean up to 
   } model;
   DataParallel dp(model, test::devices(2));
   const Tensor x = arange(16, f64).reshape({4, 4}) - 5;
-  for (const char way : {'e', 'g'}) CHECK_CLOSE(dp(x, way), model.forward(x, way), 1e-9);  // an expert, and graphs
-  CHECK_ERROR(dp(x, 'c'), "index_add");                                                    // classes
+  // An expert in two spellings, graphs, and the tokens that are no padding.
+  for (const char way : {'e', 's', 'g', 'p'}) CHECK_CLOSE(dp(x, way), model.forward(x, way), 1e-9);
+  CHECK_ERROR(dp(x, 'c'), "index_add");  // classes
   CHECK_ERROR(dp(x, 'l'), "longest row");
 }
 

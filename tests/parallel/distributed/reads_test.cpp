@@ -50,7 +50,7 @@ TEST_CASE("a guard that is added to a count after item() applies once, in micro-
   });
 }
 
-TEST_CASE("a clamped count of 0 warns if item() hides which divisor it became") {
+TEST_CASE("a multiple of a clamped count of 0 is exact, and it warns if item() hides which divisor that became") {
   on_threads(2, [](ProcessGroup& group) {
     Job job(group);
     const Tensor y = job.own(job.y), empty_rows = sum(all(y < 0, 1));  // none on rank 0, and one on rank 1
@@ -59,7 +59,11 @@ TEST_CASE("a clamped count of 0 warns if item() hides which divisor it became") 
       return sum(errors(job.output())) / count + sum(errors(job.output())) / other;
     };
     CHECK_ERROR(beside_a_true_one().backward(), "may be a clamped count of 0");
-    CHECK_ERROR((sum(errors(job.output())) / (3 * clamp_min(2 * empty_rows, 1).item())).backward(), "which divisor");
+    const auto count = [](In rows) { return clamp_min(2 * rows, 1).item(); };
+    CHECK_ERROR((sum(errors(job.output())) / (5 * count(empty_rows) + 2)).backward(), "which divisor");
+    job.model.zero_grad();
+    (sum(errors(job.output())) / (3 * count(empty_rows))).backward();
+    job.check(sum(errors(job.plain(job.x))) / 6);
   });
 }
 
@@ -132,9 +136,76 @@ TEST_CASE("a larger number that is added to a count after item() applies once, o
   });
   check_exact("a half, and then a constant",
               [](In out, In y) { return sum(errors(out)) / (sum(y >= 0).item() + 0.5) / 4; });
+  check_exact("a half on flat targets",
+              [](In out, In y) { return sum(errors(out)) / (sum(y.flatten() > 0).item() + 0.5); });
   check_exact("a half on a count of 0", [](In out, In y) {
     const Tensor empty_rows = all(y < 0, 1);
     return sum(scores(out) * empty_rows) / (sum(empty_rows).item() + 0.5) + mean(out * out);
+  });
+}
+
+TEST_CASE("multiples and reciprocals of a count that was read are exact, though the shards' counts are equal") {
+  check_exact("thrice the count", [](In out, In y) { return sum(errors(out)) / (3 * sum(y >= 0).item()); });
+  check_exact("a reciprocal", [](In out, In y) { return sum(errors(out)) * (1 / (sum(y >= 0).item() + 0.5)); });
+  check_exact("std::max, times a constant", [](In out, In y) {
+    const Tensor empty_rows = all(y < 0, 1);
+    return sum(scores(out) * empty_rows) / (3 * std::max(sum(empty_rows).item(), 1.0)) + mean(out * out);
+  });
+  on_threads(2, [](ProcessGroup& group) {
+    Job job(group, 11);
+    const Tensor total = sum(errors(job.output()));
+    CHECK_ERROR((total * (1 / (sum(job.own(job.y) >= 0).item() + 1))).backward(), "1 is added");
+    // On the second rank, the count is a multiple of the rows.
+    const auto loss = [](In out, In y) { return sum(errors(out)) * (1 / sum(y >= 0).item()); };
+    const Tensor y = where(arange(11).unsqueeze(1) < 8, job.y, 0);
+    job.model.zero_grad();
+    loss(job.output(), job.own(y)).backward();
+    job.check(loss(job.plain(job.x), y));
+  });
+}
+
+TEST_CASE("a divisor from the host is judged over several steps") {
+  on_threads(2, [](ProcessGroup& group) {
+    Job job(group, 11);
+    const auto step = [&](double first, double second) {
+      (sum(errors(job.output())) / (group.rank() == 0 ? first : second)).backward();
+      job.check(sum(errors(job.plain(job.x))) / (first + second));
+    };
+    step(7, 5);
+    for (int tie = 0; tie < 7; ++tie) step(5, 5);
+    CHECK_ERROR(step(5, 5), "step after step");
+    for (int again = 0; again < 7; ++again) step(9, 4);
+    CHECK_ERROR(step(9, 4), "1 is added");
+
+    const auto by_columns = [&] {
+      for (int column = 0; column < 8; ++column) {
+        const Tensor out = job.output(), own = full({out.size(0)}, column + 1 + group.rank());
+        (sum(out * out) / (3 * sum(own).item() + 1)).backward();
+      }
+    };
+    CHECK_ERROR(by_columns(), "1 is added");
+  });
+}
+
+TEST_CASE("in micro-batches, a tally for a log changes nothing, and two counts each keep their guard") {
+  on_threads(2, [](ProcessGroup& group) {
+    Job job(group);
+    double right = 0;
+    const auto logged = [&](In out, In y) {
+      right += sum(argmax(out, 1) == y.narrow(1, 0, 1).flatten()).item();
+      return sum(errors(out)) / y.size(0);
+    };
+    job.ddp.forward_backward(logged, job.own(job.x), job.own(job.y), 8);
+    job.check(logged(job.plain(job.x), job.y));
+
+    const auto two = [](In out, In y) {
+      const Tensor losses = cross_entropy(logits(out), y.flatten(), {.reduction = Reduction::none});
+      const Tensor first = y.flatten() == 0, second = y.flatten() == 1;
+      const double firsts = sum(first).item(), seconds = sum(second).item();
+      return sum(losses * first) / std::max(firsts, 1.0) + sum(losses * second) / std::max(seconds, 1.0);
+    };
+    job.ddp.forward_backward(two, job.own(job.x), job.own(job.y), 4);
+    job.check(two(job.plain(job.x), job.y));
   });
 }
 
@@ -216,6 +287,9 @@ TEST_CASE("padding up to each shard's longest row warns where an op sees it") {
                 [](Batch b) { return b.mean_of(sum(log_softmax(b.steps, 1), 2)); });
   check_padding("softmax, and a mean of each row under its mask", true,
                 [](Batch b) { return mean(sum(softmax(b.values, 1) * b.mask, 1) / sum(b.mask, 1)); });
+  check_padding("a sum over the length", true, [](Batch b) { return mean(sum(b.values, 1) / b.values.size(1)); });
+  check_padding("a sum over its size", true, [](Batch b) { return sum(b.values) / b.values.numel(); });
+  check_padding("places as classes", true, [](Batch b) { return cross_entropy(b.values, argmax(b.mask, 1)); });
   check_padding("attention", true, [](Batch b) { return attend(b, {}); });
   check_padding("cross_entropy", true, [](Batch b) { return classify(b, 0); });
   check_padding("smoothed", true, [](Batch b) { return classify(b, 0, {.label_smoothing = 0.1}); });
@@ -238,6 +312,10 @@ TEST_CASE("padding that is masked, or comes after what is used, is exact") {
   check_padding("on the left", false, [](Batch b) {
     return b.mean_of(flip(softmax(flip(masked_fill(b.values, ~b.mask, -1e9), 1), 1), 1) * b.values);
   });
+  check_padding("masked afterwards, and normalized again", false, [](Batch b) {
+    const Tensor weights = softmax(b.values, 1) * b.mask;
+    return b.mean_of(weights / sum(weights, 1, true) * b.values);
+  });
   check_padding("causal", false, [](Batch b) { return attend(b, {.causal = true}); });
   check_padding("masked keys", false, [](Batch b) { return attend(b, {.mask = b.mask.unsqueeze(1).unsqueeze(1)}); });
   check_padding("ignored", false, [](Batch b) { return classify(b, -100); });
@@ -255,4 +333,25 @@ TEST_CASE("padding that is masked, or comes after what is used, is exact") {
       "as many features as a longest row has steps", false,
       [](Batch b) { return b.mean_of(mean(softmax(b.steps, 2) * b.steps, 2)); },
       where(arange(16) < 8, 2, 3) - (arange(16) == 0) - (arange(16) == 8));
+}
+
+TEST_CASE("a batch that is trimmed before it is cut into micro-batches") {
+  struct Pooling : nn::Module {
+    nn::Linear layer = Job::make_model();
+    SHOAL_MODULE(layer)
+    Tensor forward(In x) { return x.size(-1) == 3 ? layer(x).narrow(2, 0, 2) : layer(mean(x, 1).narrow(1, 0, 3)); }
+  };
+  on_threads(2, [](ProcessGroup& group) {
+    Pooling model;
+    DistributedDataParallel ddp(model, group);
+    const Tensor lengths = tensor({4, 4, 3, 2}) + 3 * group.rank();
+    const auto trimmed = [&](std::int64_t features) {
+      return (randn({4, 9, features}, f64) + group.rank()).slice(1, 0, amax(lengths).item<std::int64_t>());
+    };
+    CHECK_ERROR(ddp.forward_backward(mse_loss, trimmed(4), zeros({4, 12}, f64), 2), "4 on one and 7 on another");
+    // The first micro-batch has no padding to ignore.
+    const Tensor x = trimmed(3), classes = where(arange(x.size(1)) < lengths.unsqueeze(1), 1, -100);
+    const auto of_tokens = [](In out, In y) { return cross_entropy(out.flatten(0, 1), y.flatten()); };
+    CHECK_NOTHROW(ddp.forward_backward(of_tokens, x, classes, 2));
+  });
 }
