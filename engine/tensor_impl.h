@@ -74,9 +74,10 @@ struct Padding {
     in_attention,
     in_recurrence,
     in_loss,
+    in_loop,  // over a recurrence's outputs, of which the last is then no result; harmless
   };
   Use use = none;
-  std::uint16_t site = 0;  // which dimension of how many
+  std::int16_t turn = 0;  // which of the ops of that use, counted down
   std::uint32_t length = 0;
   auto operator<=>(const Padding&) const = default;
 };

@@ -162,7 +162,10 @@ bool keeps_rows_apart(const Tensor& x, const Tensor& indices, const Tensor& sour
   if (!is_list || batch.rows == 0 || size % batch.rows != 0) return false;
   if (!depends_on_shard(indices)) return batch.is_cut;
   const Tensor list = how.each ? view(indices, {indices.size(0)}, {strides(indices)[0]}) : indices;
-  if (!impl(indices).batch.is_selected) return stay_in_their_rows(list, size, batch.rows);
+  if (!impl(indices).batch.is_selected) {
+    return stay_in_their_rows(list, size, batch.rows) ||
+           (in_wrapped_forward() && list.device().is_cpu() && are_distinct(list.to_vector<std::int64_t>()));
+  }
   if (!batch.is_cut || x.device().is_meta()) return false;
   const auto places = list.to_vector<std::int64_t>();
   return are_distinct(places) || (size == batch.rows && std::ranges::is_sorted(places));

@@ -162,9 +162,7 @@ Tensor softmax_along(const char* name, const Tensor& input, int dim, bool log) {
   op.require_floating({input});
   if (op.dim(dim, input) != input.dim() - 1) {
     Tensor out = softmax_along(name, input.transpose(dim, -1), -1, log).transpose(dim, -1);
-    Padding padding = std::exchange(impl(out).batch, impl(input).batch).padding;
-    if (padding != impl(input).batch.padding) padding = padding_along(input, op.dim(dim, input), padding.use);
-    mark_padding(out, padding);
+    mark_padding(out, std::exchange(impl(out).batch, impl(input).batch).padding);
     mark_mixing(out, input, op.dim(dim, input), name);
     return out;
   }

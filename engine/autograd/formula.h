@@ -57,9 +57,10 @@ struct Count {
   double length = 0;    // their size along the batch
   double divisor = 0;   // a part of `number` that could count the shard's items; its rows, for `elements`
   Derived derived{};
-  bool is_ambiguous = false;     // `number` has been read twice, as a true count and as a clamped count of 0
-  bool is_own = false;           // the divisor is known to count this shard's items
-  bool stands_for_none = false;  // `number` is a 1, as from std::max, where the program has counted less
+  bool is_ambiguous = false;        // `number` has been read twice, as a true count and as a clamped count of 0
+  bool is_own = false;              // the divisor is known to count this shard's items
+  bool stands_for_none = false;     // `number` is a 1, as from std::max, where the program has counted less
+  bool may_stand_for_none = false;  // the same, of a count before the latest
 
   // What was reduced.
   std::uint64_t numbers = 0, unseen = 0;  // hashes: see unseen.h

@@ -24,17 +24,21 @@ void note_lengths(const Tensor& lengths) {
 }
 
 Padding padding_along(const Tensor& x, std::bitset<Shape::max_size> dims, Padding::Use use) {
-  const Reads& reads = task_context().reads;
+  Reads& reads = task_context().reads;
   const BatchMark& batch = impl(x).batch;
   if (reads.extreme <= 1 || batch.dim() < 0 || batch.rows == 0 || batch.is_selected ||
-      (use != Padding::in_sum && use != Padding::in_mean &&
-       (reads.uneven != reads.extreme || reads.first_short >= batch.rows)))
+      (batch.rows > 1 && is_one_row(x)))
     return {};
+  // A criterion that is asked for its counts meets the turns of another forward pass.
+  const LossScope* scope = innermost<LossScope>();
+  const auto turn = static_cast<std::int16_t>(--reads.turns[use] - (scope != nullptr && scope->counting ? 1 << 14 : 0));
+  const bool has_shorter = reads.uneven == reads.extreme && reads.first_short < batch.rows;
+  if (use != Padding::in_sum && use != Padding::in_mean && !has_shorter) return {};
   for (int dim = 0; dim < x.dim(); ++dim) {
     const double size = static_cast<double>(x.size(dim)) / static_cast<double>(dim == batch.dim() ? batch.rows : 1);
     if (dims[dim] && size > 1 && std::abs(size - reads.extreme) <= 1 &&
         size == std::floor(size))  // with a token more or less
-      return {use, static_cast<std::uint16_t>(x.dim() * Shape::max_size + dim), static_cast<std::uint32_t>(size)};
+      return {use, turn, static_cast<std::uint32_t>(size)};
   }
   return {};
 }
@@ -52,11 +56,9 @@ Padding unmasked_padding(const Tensor& x, int dim, double floor, Padding::Use us
 
 void divide_padding(const Tensor& out, const Tensor& a, const Tensor& b) {
   Padding& padding = impl(out).batch.padding;
-  if (padding.use != Padding::in_mean && padding.use != Padding::in_softmax) return;
-  const int rank = padding.site / Shape::max_size, dim = padding.site % Shape::max_size;
-  const bool by_own_sum = impl(b).batch.padding == padding && a.dim() == rank && b.dim() == rank &&
-                          a.size(dim) == padding.length && b.size(dim) == 1;
-  if (padding.use == Padding::in_mean ? !b.requires_grad() && b.dim() > 0 : by_own_sum) padding = {};
+  const bool by_mask = padding.use == Padding::in_mean && !b.requires_grad() && b.dim() > 0;
+  const bool by_weights = padding.use == Padding::in_softmax && impl(a).batch.padding == impl(b).batch.padding;
+  if (by_mask || by_weights) padding = {};
 }
 
 void divide_by_length(const Tensor& out, double number) {
@@ -70,9 +72,7 @@ void pick_step(const Tensor& out, const Tensor& x, int dim, std::int64_t place) 
   if (batch.padding.use != Padding::in_last_step || x.size(dim) != batch.padding.length || batch.dim() < 0 ||
       dim == batch.dim() || is_one_row(x))
     return;
-  bool& loops = task_context().reads.loops_over_steps;
-  loops = loops || place != x.size(dim) - 1;
-  if (!loops) impl(out).batch.padding.use = Padding::in_recurrence;
+  impl(out).batch.padding.use = place == x.size(dim) - 1 ? Padding::in_recurrence : Padding::in_loop;
 }
 
 }  // namespace shoal::detail

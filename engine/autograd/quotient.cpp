@@ -47,14 +47,17 @@ bool take_read(Count& count, double number, std::int64_t rows) {
 void divide_count(Count& count, double number, std::int64_t rows) {
   const auto shards = static_cast<double>(rows);
   const Reads& reads = task_context().reads;
+  if (count.number == 1) count.derived = {};  // what has multiplied the sum is a factor after all
   count.number *= number;
-  count.stands_for_none = count.number == 1 && reads.counted_none;
   if (number == count.elements && count.padding.use == Padding::in_sum) count.padding.use = Padding::in_mean;
   if (number >= shards && number == std::floor(number) && count.divisor != shards)
     count.divisor = number == count.elements ? shards : number;
   note_derived(count, number, rows);
   const bool is_own = take_read(count, number, rows) || number == count.elements || number == count.length;
   count.is_own = count.is_own || is_own;
+  count.stands_for_none = count.number == 1 && reads.counted_none;
+  const auto is_none = [](const Reads::Sum& sum) { return sum.rows > 0 && sum.value == 0; };
+  count.may_stand_for_none = count.number == 1 && std::ranges::any_of(reads.sums, is_none);
   const LossScope* scope = innermost<LossScope>();
   if (is_own || !count.is_cut || scope == nullptr || scope->counting || number <= shards ||
       std::fmod(number, shards) == 0 || read_as(scope->before, number) == nullptr)

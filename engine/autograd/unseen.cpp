@@ -36,8 +36,9 @@ void note_read(const Tensor& tensor, double value) {
   }
   if (of_ranks) return;
   reads.rows = rows;
-  reads.counted_none = reads.counted_none || (is_sum && value < 1);
-  if (!is_sum && value == std::floor(value)) reads.extreme = value;
+  reads.counted_none = is_sum && value < 1 && !tensor.requires_grad();
+  if (is_sum || value != std::floor(value)) return;
+  if (std::exchange(reads.extreme, value) != value) reads.turns = {};
 }
 
 void note_number(double number, const Tensor& x) {

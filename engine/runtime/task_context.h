@@ -43,14 +43,15 @@ struct Reads {
   std::uint64_t numbers = 0;  // a hash of those that the task has applied to rows since the first
   std::array<Sum, 8> sums{};  // the latest that are sums, and so may be counts
   std::size_t sum_count = 0;
-  double extreme = 0;            // the latest that is no sum, and so may be the length of the longest row
-  double uneven = 0;             // the longest of the latest lengths, if they were not all equal
-  std::int64_t first_short = 0;  // the first row of those that is shorter
-  std::int64_t summed_rows = 0;  // this rank's, if the last pass added up the ranks' sums
-  bool counted_none = false;     // one was a sum below 1
-  bool after_loss = false;       // no forward pass has begun since that loss
-  bool after_forward = false;    // a wrapper's has
-  bool waits = false, loops_over_steps = false;  // see autograd/padding.h
+  double extreme = 0;                   // the latest that is no sum, and so may be the length of the longest row
+  double uneven = 0;                    // the longest of the latest lengths, if they were not all equal
+  std::int64_t first_short = 0;         // the first row of those that is shorter
+  std::int64_t summed_rows = 0;         // this rank's, if the last pass added up the ranks' sums
+  bool counted_none = false;            // the latest was a sum below 1
+  bool after_loss = false;              // no forward pass has begun since that loss
+  bool after_forward = false;           // a wrapper's has
+  bool waits = false;                   // see autograd/padding.h
+  std::array<std::int16_t, 8> turns{};  // by Padding::Use, the ops since `extreme` was read
 };
 
 // The noise that a task has drawn, perhaps for its rows, since a rank's last backward pass.

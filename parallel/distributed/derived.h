@@ -16,8 +16,11 @@ struct DivisorHistory {
     int steps = 0;      // in a row, with other divisors in each
     bool was_broken = false;
   };
-  std::int64_t differed = 0;                // the most rows of a shard, when they last did
-  int ties = 0;                             // since then
+  double least = INFINITY, most = 0;        // of those that differed
+  std::int64_t rows = 0;                    // the most that a shard had then
+  double tied = 0;                          // the latest that was the same on all shards
+  int doubt = 0;                            // grows with each such tie, and fades in the steps between
+  bool is_no_multiple = false;              // of any sum that was read
   int beside_rows = 0;                      // steps in a row in which each was its shard's rows, plus or minus 1
   std::array<Line, Derived::most> lines{};  // for each sum that was read
 };

@@ -79,13 +79,15 @@ bool has_no_items(const Tally::Term& term, const Count& count, const Tensor& val
       (term.rule != Rule::divided && term.rule != Rule::if_unequal))
     return false;
   if (term.rows == 0 || count.elements == 0) return true;
+  if (term.rows == 1 && count.may_stand_for_none) return is_zero(value);  // see may_be_one
   if ((term.rows == 1 || count.elements == 1 || (count.is_own && !count.is_ambiguous && !count.tensor.defined())) &&
       !count.stands_for_none)
     return false;
   // With zeros for an output, many a loss is 0.
   const LossScope* scope = innermost<LossScope>();
   const bool counting = scope != nullptr && scope->counting;
-  return (count.stands_for_none || (!counting && value.device().is_cpu())) && is_zero(value);
+  return (count.stands_for_none || count.may_stand_for_none || (!counting && value.device().is_cpu())) &&
+         is_zero(value);
 }
 
 bool is_over_rows(const Formula& formula) {
@@ -247,7 +249,7 @@ void Terms::add(const Tensor& tensor, bool is_root, Outer outer) {
   if (has_no_items(term, *formula->count, tensor)) {
     term.count = 0;
     term.may_be_one = term.rows == 1 && !formula->count->stands_for_none;
-  } else if (formula->count->is_ambiguous) {
+  } else if (formula->count->is_ambiguous || (formula->count->may_stand_for_none && is_zero(tensor))) {
     tally_.nonlinear = "dividing by a 1 that may be a clamped count of 0 (divide by the count while it is a tensor)";
   }
   if (formula->count->stands_for_none && term.rule == Rule::divided && term.rows > 1 && !term.is_own &&

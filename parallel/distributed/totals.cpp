@@ -174,7 +174,8 @@ void compare_hashes(const char* operation, Tally::Hashes& seen, const Tally::Has
   // Only one op's lengths are compared, since another's may be a number of features that fits by chance.
   constexpr std::array names{"a mean", "a softmax", "attention", "a recurrence", "a loss over classes"};
   const Padding &own = hashes.padding, &first = seen.padding;
-  if (own.use >= Padding::in_mean && own.use == first.use && own.site == first.site && own.length != first.length) {
+  if (own.use >= Padding::in_mean && own.use != Padding::in_loop && own.use == first.use && own.turn == first.turn &&
+      own.length != first.length) {
     warn(Warning::unknown_count,
          "{}: {} runs over the length of each shard's longest row, {} on one and {} on another. One device would "
          "have more padding in it, so the result is not one device's. Leave the padding out with a mask, or pad all "

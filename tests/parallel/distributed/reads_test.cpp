@@ -50,7 +50,7 @@ TEST_CASE("a guard that is added to a count after item() applies once, in micro-
   });
 }
 
-TEST_CASE("a multiple of a clamped count of 0 is exact, and it warns if item() hides which divisor that became") {
+TEST_CASE("a clamped count of 0 warns if item() hides which divisor it became") {
   on_threads(2, [](ProcessGroup& group) {
     Job job(group);
     const Tensor y = job.own(job.y), empty_rows = sum(all(y < 0, 1));  // none on rank 0, and one on rank 1
@@ -59,11 +59,7 @@ TEST_CASE("a multiple of a clamped count of 0 is exact, and it warns if item() h
       return sum(errors(job.output())) / count + sum(errors(job.output())) / other;
     };
     CHECK_ERROR(beside_a_true_one().backward(), "may be a clamped count of 0");
-    const auto count = [](In rows) { return clamp_min(2 * rows, 1).item(); };
-    CHECK_ERROR((sum(errors(job.output())) / (5 * count(empty_rows) + 2)).backward(), "which divisor");
-    job.model.zero_grad();
-    (sum(errors(job.output())) / (3 * count(empty_rows))).backward();
-    job.check(sum(errors(job.plain(job.x))) / 6);
+    CHECK_ERROR((sum(errors(job.output())) / (3 * clamp_min(2 * empty_rows, 1).item())).backward(), "which divisor");
   });
 }
 
@@ -147,14 +143,25 @@ TEST_CASE("a larger number that is added to a count after item() applies once, o
 TEST_CASE("multiples and reciprocals of a count that was read are exact, though the shards' counts are equal") {
   check_exact("thrice the count", [](In out, In y) { return sum(errors(out)) / (3 * sum(y >= 0).item()); });
   check_exact("a reciprocal", [](In out, In y) { return sum(errors(out)) * (1 / (sum(y >= 0).item() + 0.5)); });
-  check_exact("std::max, times a constant", [](In out, In y) {
-    const Tensor empty_rows = all(y < 0, 1);
-    return sum(scores(out) * empty_rows) / (3 * std::max(sum(empty_rows).item(), 1.0)) + mean(out * out);
+  check_exact("a weight before the sum", [](In out, In y) { return 0.3 * sum(errors(out)) / (sum(y > 0).item() * 3); });
+  check_exact("a weight, and a count of 0 for a log", [](In out, In y) {
+    CHECK(sum(y > 5).item() == 0);
+    return 2 * sum(errors(out)) / (sum(reward(y)).item() * 3) / std::log(2.0);
+  });
+  on_threads(2, [](ProcessGroup& group) {
+    Job job(group);
+    const Tensor total = sum(scores(job.output()) * all(job.own(job.y) < 0, 1));
+    CHECK_ERROR((total / (3 * std::max(sum(all(job.own(job.y) < 0, 1)).item(), 1.0))).backward(), "which divisor");
   });
   on_threads(2, [](ProcessGroup& group) {
     Job job(group, 11);
     const Tensor total = sum(errors(job.output()));
     CHECK_ERROR((total * (1 / (sum(job.own(job.y) >= 0).item() + 1))).backward(), "1 is added");
+    Job fresh(group.split(0));
+    const auto plus_one = [](In out, In y) {
+      return sum(scores(out) * all(y < 0, 1)) / (sum(all(y < 0, 1)).item() + 1);
+    };
+    CHECK_ERROR(fresh.ddp.forward_backward(plus_one, fresh.own(fresh.x), fresh.own(fresh.y), 2), "1 is added");
     // On the second rank, the count is a multiple of the rows.
     const auto loss = [](In out, In y) { return sum(errors(out)) * (1 / sum(y >= 0).item()); };
     const Tensor y = where(arange(11).unsqueeze(1) < 8, job.y, 0);
@@ -174,6 +181,13 @@ TEST_CASE("a divisor from the host is judged over several steps") {
     step(7, 5);
     for (int tie = 0; tie < 7; ++tie) step(5, 5);
     CHECK_ERROR(step(5, 5), "step after step");
+    const auto in_turns = [&] {
+      for (int turn = 0; turn < 12; ++turn) {
+        step(7, 5);
+        step(6, 6);
+      }
+    };
+    CHECK_ERROR(in_turns(), "step after step");
     for (int again = 0; again < 7; ++again) step(9, 4);
     CHECK_ERROR(step(9, 4), "1 is added");
 
@@ -204,8 +218,12 @@ TEST_CASE("in micro-batches, a tally for a log changes nothing, and two counts e
       const double firsts = sum(first).item(), seconds = sum(second).item();
       return sum(losses * first) / std::max(firsts, 1.0) + sum(losses * second) / std::max(seconds, 1.0);
     };
-    job.ddp.forward_backward(two, job.own(job.x), job.own(job.y), 4);
-    job.check(two(job.plain(job.x), job.y));
+    // Each micro-batch has a first class in both its rows or in none, and a second class once or twice.
+    const Tensor y = tensor({0, 1, 2, 2, 0, 2, 2, 2, 1, 2, 2, 2, 1, 2, 2, 2}).view({4, 4}).repeat({4, 1});
+    job.ddp.forward_backward(two, job.own(job.x), job.own(y), 4);
+    job.check(two(job.plain(job.x), y));
+    CHECK_ERROR(job.ddp.forward_backward(two, job.own(job.x), clamp_min(job.own(y), 0) + (job.own(y) == 0) * 2, 4),
+                "may be a clamped count of 0");
   });
 }
 
@@ -328,6 +346,18 @@ TEST_CASE("padding that is masked, or comes after what is used, is exact") {
     std::vector<Tensor> steps;
     for (std::int64_t t = 0; t < outputs.size(1); ++t) steps.push_back(outputs.transpose(0, 1)[t]);
     return b.mean_of(sum(stack(steps, 1), 2));
+  });
+  check_padding("a loop from the last output", false, [](Batch b) {
+    const Tensor outputs = recurrent<nn::GRU>(b)(b.steps).first;
+    Tensor total = zero(b.values);
+    for (std::int64_t t = outputs.size(1) - 1; t >= 0; --t)
+      total = total + outputs.narrow(1, t, 1) * b.mask.narrow(1, t, 1).unsqueeze(2);
+    return mean(total);
+  });
+  check_padding("two softmaxes over features, each of which fits one rank", false, [](Batch b) {
+    const Tensor pooled = sum(b.values * b.mask, 1, true), ramp = arange(9, {pooled.dtype(), pooled.device()});
+    return mean(pow(softmax(pooled * ramp, 1), 2)) * 0.5 +
+           mean(pow(softmax(softmax(pooled * ramp, 1).narrow(1, 0, 5), 1), 2));
   });
   check_padding(
       "as many features as a longest row has steps", false,
