@@ -34,9 +34,10 @@ bool is_multiple(const Filled& all, std::size_t read, bool are_equal) {
 // divisor = count + guard, which applies once to the whole batch.
 bool take_guard(const Filled& all, std::size_t read, Total& total) {
   const Derived& lead = all[0]->derived;
-  const double guard = lead.number - lead.sums[read].value;
-  if (guard <= 0 || guard > 0.999 || (total.same_counts && lead.sums[read].value == 0 && !all[0]->is_zero))
-    return false;
+  const double items = lead.sums[read].value, guard = lead.number - items;
+  // Where all shards have one divisor, it may be a constant that is near some other number.
+  const bool is_count = !total.same_counts || (items == std::floor(items) && (items != 0 || all[0]->is_zero));
+  if (guard <= 0 || guard > 0.999 || !is_count) return false;
   double count = guard;
   for (const Term* term : all) {
     const Derived& own = term->derived;
@@ -109,8 +110,8 @@ void check_clamps(const char* operation, const Filled& all, const Total& total, 
 void check_tie(const char* operation, const Term& lead, bool follows_read, DivisorHistory& history, Total& total) {
   const bool is_usual = history.rows == lead.rows && history.least <= lead.count && lead.count <= history.most;
   const bool may_be_computed = lead.derived.count != 0 && total.same_rows;
-  total.all_own =
-      follows_read || (lead.rule == Tally::Rule::divided && lead.count != total.rows && (is_usual || may_be_computed));
+  const bool may_count = lead.rule == Tally::Rule::divided && is_whole(lead.count) && lead.count != total.rows;
+  total.all_own = follows_read || (may_count && (is_usual || may_be_computed));
   if (lead.rule != Tally::Rule::divided && !follows_read) return;
   history.doubt = (std::exchange(history.tied, lead.count) == lead.count ? history.doubt : 0) + doubt_of_tie;
   if (history.doubt < steps_beyond_chance * doubt_of_tie) return;

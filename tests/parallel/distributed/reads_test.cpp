@@ -179,6 +179,12 @@ TEST_CASE("a divisor from the host is judged over several steps") {
       job.check(sum(errors(job.plain(job.x))) / (first + second));
     };
     step(7, 5);
+    CHECK_ERROR(step(5.5, 5.5), "by 5.5 on every shard");
+    const Tensor out = job.output();
+    CHECK(sum(where(arange(out.size(0)) == 0, 2.25, 0.0)).item() == 2.25);  // for a log
+    CHECK_ERROR((sum(errors(out)) / 2.5).backward(), "unknown_count");
+    job.model.zero_grad();
+    step(7, 5);
     for (int tie = 0; tie < 7; ++tie) step(5, 5);
     CHECK_ERROR(step(5, 5), "step after step");
     const auto in_turns = [&] {
