@@ -122,8 +122,8 @@ Tensor extreme(const char* name, Reducer reducer, const Tensor& x, const Dims& d
   const Op op(name, x);
   const Plan plan(op, x, dims);
   op.require(plan.count > 0, "there is no element to choose in a tensor of shape {}.", x.shape());
-  if (reducer == Reducer::max) note_lengths(x);
   Tensor out = run(op, reducer, x, plan, keepdim);
+  if (reducer == Reducer::max) note_lengths(x, out);
   differentiable(
       op.record(out, {x}, [x = saved_for(x, x), out = saved_for(x, out), kept = plan.kept, dims](const Tensor& grad) {
         const Tensor chosen = (*x == (*out).reshape(kept)).to(grad.dtype());

@@ -6,7 +6,7 @@
 
 namespace shoal::detail {
 
-void note_lengths(const Tensor& lengths) {
+void note_lengths(const Tensor& lengths, const Tensor& largest) {
   TaskContext& context = task_context();
   const bool in_parallel = context.has_peers || depends_on_shard(lengths);
   if (lengths.dim() != 1 || lengths.numel() > 1 << 16 || lengths.requires_grad() || context.in_backward ||
@@ -16,11 +16,16 @@ void note_lengths(const Tensor& lengths) {
   context.reads.waits = turn < 100 || turn % 100 == 0;
   turn += in_parallel ? 1 : 0;
   if (!may_look_at(lengths)) return;
-  const std::vector<double> all = lengths.to_vector<double>();
-  const double longest = std::ranges::max(all);
-  const auto shorter = std::ranges::find_if(all, [&](double length) { return length < longest; });
-  context.reads.uneven = shorter != all.end() ? longest : 0;
-  context.reads.first_short = shorter - all.begin();
+  // Every amax of a list comes here, so on a CPU nothing is copied, and the search ends at the first shorter row.
+  const Tensor all = constant_of(lengths).to("cpu");
+  const double longest = constant_of(largest).item();
+  std::int64_t row = 0;
+  dispatch(all.dtype(), [&]<class T>(T) {
+    const T* values = data<T>(all);
+    while (row < all.numel() && !(static_cast<double>(values[row * strides(all)[0]]) < longest)) ++row;
+  });
+  context.reads.uneven = row < all.numel() ? longest : 0;
+  context.reads.first_short = row;
 }
 
 Padding padding_along(const Tensor& x, std::bitset<Shape::max_size> dims, Padding::Use use) {

@@ -8,8 +8,8 @@
 
 namespace shoal::detail {
 
-// The largest of these is about to be taken. They may be the lengths of a shard's rows.
-void note_lengths(const Tensor& lengths);
+// `largest` is the largest of these, which may be the lengths of a shard's rows.
+void note_lengths(const Tensor& lengths, const Tensor& largest);
 
 // What an op leaves that runs along `dims` of x: nothing, unless one of them is as long as the longest row that the
 // program has read with item(). All ops but a sum or a mean must also know that x has shorter rows.
