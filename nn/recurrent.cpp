@@ -91,8 +91,8 @@ Tensor Recurrent::run(const Tensor& x, std::vector<Tensor>& state) const {
         for (const Tensor& last : {now.h, cell_ == Cell::lstm ? now.memory : now.h}) move_batch(last, 0);
       }
       mark_padding(out, padding_along(terms, 0, reverse ? Padding::in_recurrence : Padding::in_last_step));
-      for (const Tensor& last : {now.h, now.memory})
-        mark_padding(last, padding_along(terms, 0, Padding::in_recurrence));
+      const Padding in_state = padding_along(terms, 0, Padding::in_recurrence);
+      for (const Tensor& last : {now.h, now.memory}) mark_padding(last, in_state);
       last_h.push_back(now.h);
       last_memory.push_back(now.memory);
       return out;

@@ -103,10 +103,9 @@ bool shuffles_rows(const Tensor& x, int dim, const Tensor& indices) {
   return !std::ranges::is_sorted(places) && are_distinct(places);
 }
 
-// Whether each row's part of the indices points into that row's part of `size` places. Those on a GPU are not read.
-bool stay_in_their_rows(const Tensor& indices, std::int64_t size, std::int64_t rows) {
-  if (size == rows || indices.numel() % rows != 0 || !indices.device().is_cpu()) return false;
-  const auto places = indices.to_vector<std::int64_t>();
+// Whether each row's part of the places points into that row's part of `size`.
+bool stay_in_their_rows(const std::vector<std::int64_t>& places, std::int64_t size, std::int64_t rows) {
+  if (size == rows || std::ssize(places) % rows != 0) return false;
   for (std::int64_t i = 0; i < std::ssize(places); ++i) {
     if (places[i] / (size / rows) != i / (std::ssize(places) / rows)) return false;
   }
@@ -120,7 +119,8 @@ bool draws_rows(const Tensor& x, int dim, const Tensor& indices) {
   if (impl(indices).batch.indices != BatchMark::drawn || dim != batch.dim() || batch.rows == 0 || size == 0 ||
       size % batch.rows != 0 || indices.numel() == 0 || indices.numel() % size != 0)
     return false;
-  return size == batch.rows || (indices.device().is_cpu() && !stay_in_their_rows(indices, size, batch.rows));
+  return size == batch.rows ||
+         (indices.device().is_cpu() && !stay_in_their_rows(indices.to_vector<std::int64_t>(), size, batch.rows));
 }
 
 Tensor pick(const Op& op, const Tensor& x, int dim, const Tensor& indices, const Shape& shape, bool each,
@@ -161,13 +161,13 @@ bool keeps_rows_apart(const Tensor& x, const Tensor& indices, const Tensor& sour
   const bool is_list = !how.each || (how.dim == 0 && indices.dim() == 2 && strides(indices)[1] == 0);
   if (!is_list || batch.rows == 0 || size % batch.rows != 0) return false;
   if (!depends_on_shard(indices)) return batch.is_cut;
+  // Only indices that a mask has selected are read on a GPU, where that has made the host wait already.
+  const bool is_selected = impl(indices).batch.is_selected;
+  if (is_selected ? !batch.is_cut || x.device().is_meta() : !indices.device().is_cpu()) return false;
   const Tensor list = how.each ? view(indices, {indices.size(0)}, {strides(indices)[0]}) : indices;
-  if (!impl(indices).batch.is_selected) {
-    return stay_in_their_rows(list, size, batch.rows) ||
-           (in_wrapped_forward() && list.device().is_cpu() && are_distinct(list.to_vector<std::int64_t>()));
-  }
-  if (!batch.is_cut || x.device().is_meta()) return false;
   const auto places = list.to_vector<std::int64_t>();
+  if (!is_selected)
+    return stay_in_their_rows(places, size, batch.rows) || (in_wrapped_forward() && are_distinct(places));
   return are_distinct(places) || (size == batch.rows && std::ranges::is_sorted(places));
 }
 

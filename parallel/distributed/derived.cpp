@@ -140,13 +140,13 @@ void explain_divisors(const char* operation, std::span<const Tally* const> shard
   Filled all;
   std::size_t reads = Derived::most;
   bool per_row = is_whole(lead.count / rows_in(lead));
+  // The number that was noted may be a constant, beside another that is the count. Then the rest differs.
+  const double rest = lead.count / lead.derived.number;
   for (const Tally* shard : shards) {
     const Term& term = shard->terms[k];
     if (term.rows == 0) continue;
     all.push_back(&term);
     reads = std::min(reads, term.derived.count);
-    // The number that was noted may be a constant, beside another that is the count.
-    const double rest = lead.count / lead.derived.number;
     if (term.count != 0 && lead.count != 0 && !is_near(term.count / term.derived.number, rest, rest)) reads = 0;
     per_row = per_row && is_near(term.count / rows_in(term), lead.count / rows_in(lead), lead.count);
   }

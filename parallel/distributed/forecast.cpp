@@ -25,9 +25,8 @@ void Forecast::check(int micro_batch, std::span<const Tally> shards) {
     const Tally::Term& term = plan.terms[k];
     if (holds) warn_if_shared(shards[0].terms[k], k);
     if (holds) compare_with_first(shards[0].terms[k], k);
-    if (!holds || term.on_gpu || term.may_be_one ||
-        std::ranges::any_of(shards, [&](const Tally& shard) { return shard.terms[k].may_be_one; }))
-      continue;
+    const auto may_be_one = [&](const Tally& shard) { return shard.terms[k].may_be_one; };
+    if (!holds || term.on_gpu || may_be_one(plan) || std::ranges::any_of(shards, may_be_one)) continue;
     const double expected = term.count - term.excess;
     if (term.rule == Tally::Rule::divided && term.of_shard) holds = (expected == 0) == (count == 0);
     const bool counts = term.rule == Tally::Rule::by_count || term.rule == Tally::Rule::if_unequal ||

@@ -150,8 +150,7 @@ Terms::Terms(const Tensor& loss, const Tensor& count, Reduction reduction) {
   }
   for (Tally::Term& term : tally_.terms) {
     term.adds_up = reduction == Reduction::sum && term.of_shard && !term.count_is_tensor;
-    if (term.rule != Rule::undivided) continue;
-    if (reduction == Reduction::sum && term.of_shard) term.rule = Rule::unweighted;
+    if (term.rule == Rule::undivided && reduction == Reduction::sum && term.of_shard) term.rule = Rule::unweighted;
   }
   task_context().reads = {.after_loss = true};
 }
